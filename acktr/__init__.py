@@ -1,0 +1,19 @@
+"""ACKTR reinforcement learning and a K-FAC optimizer, on TensorFlow 2."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from acktr.agent import ACKTR
+    from acktr.kfac import KfacOptimizer
+
+__all__ = ["ACKTR", "KfacOptimizer"]
+
+# Imported on first use, so that `acktr --help` and environment workers never load TensorFlow.
+_HOMES = {"ACKTR": "acktr.agent", "KfacOptimizer": "acktr.kfac"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'acktr' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,17 @@
+"""Curvature for `KfacOptimizer`. The names here serve to tag layers and to write blocks."""
+
+from acktr.curvature.blocks import Block, BlockOptions, FactoredBlock
+from acktr.curvature.layers import Activity, Layer, Rows
+from acktr.curvature.tags import tag_conv2d, tag_dense, tag_scale_shift
+
+__all__ = [
+    "Activity",
+    "Block",
+    "BlockOptions",
+    "FactoredBlock",
+    "Layer",
+    "Rows",
+    "tag_conv2d",
+    "tag_dense",
+    "tag_scale_shift",
+]

@@ -1,0 +1,134 @@
+"""Back-propagates vectors from the predictions to the layers, so that Σ g gᵀ estimates the Fisher."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from acktr.curvature.layers import Activity, Layer, Rows, Use
+from acktr.distributions import Distribution
+from acktr.kfac_utils import dims
+
+MODES = ("gradients", "empirical", "curvature_prop", "exact")
+
+
+class Passes(NamedTuple):
+    """The backward passes of one estimate."""
+
+    starts: list[tuple[list[tf.Tensor], list[tf.Tensor]]]  # each pass: tensors, and the vectors v at them
+    examples: tf.Tensor  # N
+    batch_size: tf.Tensor | int
+    weights: tf.Tensor | None = None  # one per prediction
+
+
+def plan_passes(predictions: Sequence[Distribution], mode: str, seed: tf.Tensor) -> Passes:
+    """Picks the vectors v, for which E[Σ v vᵀ] is the predictions' Fisher (except in `empirical` mode)."""
+    first = predictions[0]
+    examples = first.count()
+    starts: list[tuple[list[tf.Tensor], list[tf.Tensor]]] = [] if mode == "exact" else [([], [])]
+    for index, prediction in enumerate(predictions):
+        # Each distribution is a mean over its own predictions, while all statistics are divided by one N.
+        share = tf.math.divide_no_nan(tf.cast(examples, prediction.dtype), prediction.count())
+        weights = 1 if prediction.weights is None else prediction.weights[..., None]
+        scale = tf.sqrt(prediction.coefficient * share * weights)
+        if mode in ("exact", "empirical"):
+            # Where rows mix examples, cross terms must cancel. An example's heads share their sign.
+            scale *= _signs([*prediction.batch_shape, 1], seed, prediction.dtype)
+        for vectors in _vectors(prediction, mode, seed + [0, index + 1]):
+            if mode == "exact":
+                starts.append(([], []))
+            starts[-1][0].extend(prediction.parameters)
+            starts[-1][1].extend(tf.stop_gradient(tf.math.multiply_no_nan(v, scale)) for v in vectors)
+    weights = next((p.weights for p in predictions if p.weights is not None), None)
+    return Passes(starts, examples, [*first.batch_shape, 1][0], weights)
+
+
+def _vectors(prediction: Distribution, mode: str, seed: tf.Tensor) -> list[list[tf.Tensor]]:
+    """For each pass, one vector per parameter."""
+    columns, dtype = prediction.fisher_columns, prediction.dtype
+    shape = [*prediction.batch_shape, columns]
+    if mode == "exact":
+        units = (tf.broadcast_to(tf.one_hot(k, columns, dtype=dtype), shape) for k in range(columns))
+        return [prediction.fisher_factor(unit) for unit in units]
+    if mode == "curvature_prop":
+        return [prediction.fisher_factor(_signs(shape, seed, dtype))]
+    outcomes = prediction.sample(seed) if mode == "gradients" else prediction.targets
+    if outcomes is None:
+        raise ValueError(f"The empirical mode needs targets: pass targets= to {type(prediction).__name__}.")
+    surprise = -prediction.log_prob(tf.nest.map_structure(tf.stop_gradient, outcomes))
+    return [tf.gradients(surprise, prediction.parameters, unconnected_gradients="zero")]
+
+
+def _signs(shape: Sequence[tf.Tensor | int], seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(tf.random.stateless_uniform(shape, seed) < 0.5, dtype) * 2 - 1
+
+
+def backpropagate(passes: Passes, layers: Mapping[Layer, Sequence[Use]], dtype: tf.DType) -> list[Activity]:
+    """Runs the passes, and returns each layer's inputs and output gradients."""
+    uses = [use for layer_uses in layers.values() for use in layer_uses]
+    outputs = [use.outputs for use in uses]
+    by_pass = [gradients_at(outputs, *start) for start in passes.starts]
+    gradients = {
+        use: tf.cast(tf.stack([use.output_rows(found[index]) for found in by_pass]), dtype)
+        for index, use in enumerate(uses)
+    }
+    return [
+        Activity(
+            [Rows(layer, use, gradients[use], _row_weights(gradients[use], passes.weights)) for use in own],
+            tf.cast(passes.examples, dtype),
+            passes.batch_size,
+        )
+        for layer, own in layers.items()
+    ]
+
+
+def gradients_at(
+    targets: Sequence[tf.Tensor], tensors: Sequence[tf.Tensor], vectors: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """Dense gradients, with their targets' static shapes. A target that the pass does not reach gets zeros."""
+    found = tf.gradients(list(tensors), list(targets), list(vectors))
+    dense = [tf.zeros_like(t) if g is None else tf.convert_to_tensor(g) for t, g in zip(targets, found, strict=True)]
+    for target, gradient in zip(targets, dense, strict=True):
+        gradient.set_shape(target.shape)
+    return dense
+
+
+def _row_weights(gradients: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor | None:
+    """The weight of each row, [B, T], from those of the predictions.
+
+    Normally each prediction owns an equal run of rows. Where that cannot be, as at one step of a recurrence,
+    or where it would call a row padding that a gradient reaches, the rows that gradients reach count once.
+    """
+    if weights is None:
+        return None
+    weights = tf.cast(tf.reshape(weights, [-1]), gradients.dtype)
+    reached = tf.reduce_any(gradients != 0, axis=[0, *range(3, gradients.shape.rank)])
+    rows, predictions = math.prod(dims(reached)), dims(weights)[0]
+    owners = tf.minimum(tf.range(rows) // tf.maximum(rows // predictions, 1), predictions - 1)
+    inherited = tf.reshape(tf.gather(weights, owners), dims(reached))
+    plausible = tf.equal(rows % predictions, 0) & ~tf.reduce_any(reached & (inherited == 0))
+    return tf.where(plausible, inherited, tf.cast(reached, gradients.dtype))
+
+
+def check_layers(
+    passes: Passes, layers: Mapping[Layer, Sequence[Use]], variables: Sequence[tf.Variable], dtype: tf.DType
+) -> tf.Operation:
+    """An op that fails unless, for every layer, Σ a gᵀ is the gradient of its variables."""
+    passes = passes._replace(starts=passes.starts[:1])
+    truth = [tf.cast(gradient, dtype) for gradient in gradients_at(variables, *passes.starts[0])]
+    checks = []
+    for layer, activity in zip(layers, backpropagate(passes, layers, dtype), strict=True):
+        if activity.uses[0].use.kind == "opaque":
+            continue
+        error = tf.norm(sum(rows.summed_gradient() for rows in activity.uses) - layer.stack(truth))
+        # Rounding errors grow with the terms of the sum, which may cancel, as they do before a normalisation.
+        terms = sum(tf.norm(rows.gradients) for rows in activity.uses)
+        precision = 0.05 if any(rows.use.outputs.dtype.size < 4 for rows in activity.uses) else 2e-3
+        wrong = error > precision * (tf.norm(layer.stack(truth)) + terms * 0.1) + 1e-12
+        message = (
+            f"{layer.name}: the inputs and outputs of this {layer.kind} layer do not reproduce its gradient. "
+            "If it is tagged, correct the tag and tag every use. Otherwise give it a 'naive_diagonal' block."
+        )
+        checks.append(tf.debugging.Assert(~wrong, [message]))
+    return tf.group(checks)

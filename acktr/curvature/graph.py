@@ -1,0 +1,125 @@
+"""Walks a traced graph: what the predictions depend on, and where each variable goes."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from acktr.curvature.layers import Piece
+
+RESHAPES = frozenset({"Identity", "Cast", "Reshape", "ExpandDims", "Squeeze"})
+_REARRANGEMENTS = frozenset({"Transpose", "StridedSlice", "Slice", "Split", "SplitV", "Unpack"})
+_NO_GRADIENT = frozenset({"StopGradient", "ZerosLike", "OnesLike"})
+_MAKES_ROWS = frozenset({"Fill", "BroadcastTo", "Tile", "GatherV2", "ResourceGather"})
+
+
+class Site(NamedTuple):
+    """An input of an op that is fed by a piece of a variable."""
+
+    op: tf.Operation
+    slot: int
+    piece: Piece
+
+    @property
+    def other(self) -> tf.Tensor:
+        """The other operand of a binary op."""
+        return self.op.inputs[1 - self.slot]
+
+
+class Paths:
+    """The part of a graph through which gradients flow back from `outputs` to `variables`."""
+
+    def __init__(self, outputs: Sequence[tf.Tensor], variables: Sequence[tf.Variable]) -> None:
+        self.graph = outputs[0].graph
+        self._sources = [_source(self.graph, variable) for variable in variables]
+        self._shapes = [tuple(variable.shape) for variable in variables]
+        self._consumers: dict[str, list[tuple[tf.Operation, int]]] = defaultdict(list)
+        pending = list({output.op: None for output in outputs})
+        seen = set(pending)
+        while pending:
+            op = pending.pop()
+            for slot, tensor in enumerate(op.inputs):
+                if op.type not in _NO_GRADIENT and _differentiable(tensor):
+                    self._consumers[tensor.name].append((op, slot))
+                    if tensor.op not in seen:
+                        seen.add(tensor.op)
+                        pending.append(tensor.op)
+        self._outputs = {output.name for output in outputs}
+        self.order = {op: index for index, op in enumerate(self.graph.get_operations())}
+        self._weights_only = self._find_weights_only()
+
+    def consumers(self, tensor: tf.Tensor) -> list[tuple[tf.Operation, int]]:
+        return self._consumers.get(tensor.name, [])
+
+    def sole_consumer(self, tensor: tf.Tensor) -> tf.Operation | None:
+        """The op through which all of the tensor's gradient arrives, if there is one."""
+        consumers = self.consumers(tensor)
+        return consumers[0][0] if len(consumers) == 1 and tensor.name not in self._outputs else None
+
+    def has_examples(self, tensor: tf.Tensor) -> bool:
+        """False for a tensor made from weights and scalars alone, such as a product of two kernels."""
+        return tensor.op not in self._weights_only
+
+    def sites(self, variable: int) -> list[Site]:
+        """Where the variable is computed with, after any rearranging, in the order of execution."""
+        found = self._follow(self._sources[variable], Piece(variable, self._shapes[variable]))
+        return sorted(found, key=lambda site: self.order[site.op])
+
+    def _follow(self, tensor: tf.Tensor, piece: Piece) -> Iterator[Site]:
+        if tensor.name in self._outputs:
+            yield Site(tensor.op, 0, piece)
+        for op, slot in self.consumers(tensor):
+            views = _views(op, slot, piece)
+            if views is None:
+                yield Site(op, slot, piece)
+            else:
+                for output, view in zip(op.outputs, views, strict=True):
+                    yield from self._follow(output, view)
+
+    def _find_weights_only(self) -> set[tf.Operation]:
+        found = {source.op for source in self._sources}
+        for op in self.order:
+            inputs = [tensor for tensor in op.inputs if _differentiable(tensor)]
+            if op.type in _MAKES_ROWS or not op.outputs:
+                continue
+            rank = op.outputs[0].shape.rank
+            if op.type == "ReadVariableOp" and inputs[0].op not in {source.op for source in self._sources}:
+                weights_only = rank is not None and rank < 2  # a moving mean; a matrix may hold data
+            else:
+                weights_only = all(tensor.op in found for tensor in inputs) if inputs else rank == 0
+            if weights_only and (inputs or op.outputs[0].dtype.is_floating):
+                found.add(op)
+        return found
+
+
+def _source(graph: tf.Graph, variable: tf.Variable) -> tf.Tensor:
+    """The tensor by which the variable enters a function's graph, or a `tf.compat.v1` graph."""
+    return graph.capture(variable.handle) if graph.building_function else variable.op.outputs[0]
+
+
+def _differentiable(tensor: tf.Tensor) -> bool:
+    return not (tensor.dtype.is_integer or tensor.dtype.is_bool or tensor.dtype == tf.string)
+
+
+def _views(op: tf.Operation, slot: int, piece: Piece) -> list[Piece] | None:
+    """The op's outputs as pieces, if it only rearranges its input."""
+    if not all(output.shape.is_fully_defined() for output in op.outputs):
+        return None
+    if op.type in RESHAPES or op.type == "ReadVariableOp":
+        return [piece.reshape(*op.outputs[0].shape) if op.outputs[0].dtype != tf.resource else piece]
+    if op.type not in _REARRANGEMENTS:
+        return None
+    # Running the op on the entries' positions shows where each one goes.
+    operands = [
+        piece.positions().reshape(piece.shape) if index == slot else tf.get_static_value(tensor)
+        for index, tensor in enumerate(op.inputs)
+    ]
+    if any(operand is None for operand in operands):
+        return None
+    arguments = {arg.name: operand for arg, operand in zip(op.op_def.input_arg, operands, strict=True)}
+    attributes = {attr.name: op.get_attr(attr.name) for attr in op.op_def.attr if attr.type != "type"}
+    with tf.init_scope(), tf.__internal__.eager_context.eager_mode():
+        outputs = tf.nest.flatten(getattr(tf.raw_ops, op.type)(**arguments, **attributes))
+    return [piece.select(np.asarray(output)) for output in outputs]

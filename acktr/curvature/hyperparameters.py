@@ -1,0 +1,36 @@
+"""Settings that may change while the optimizer's graphs stay as they were traced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from acktr.errors import require_range
+
+Schedule = float | tf.Variable | Callable[[tf.Tensor], Any]
+
+
+class Hyperparameter(tf.Module):
+    """A number, held in a variable so that it can be assigned, or a function of the step count."""
+
+    def __init__(self, name: str, value: Schedule, steps: tf.Variable, dtype: tf.DType) -> None:
+        super().__init__(name)
+        self._dtype = dtype
+        if callable(value):
+            self._read = lambda: value(tf.convert_to_tensor(steps))
+        elif hasattr(value, "assign"):
+            self._read = lambda: value
+        else:
+            self.variable = tf.Variable(0, dtype=dtype, trainable=False)
+            self._read = lambda: self.variable
+            self.assign(value)
+
+    def __call__(self) -> tf.Tensor:
+        return tf.cast(tf.convert_to_tensor(self._read(), dtype_hint=self._dtype), self._dtype)
+
+    def assign(self, value: Any) -> None:
+        if not hasattr(self, "variable"):
+            raise AttributeError(f"{self.name} follows a schedule or a variable, so it cannot be assigned.")
+        if not tf.is_symbolic_tensor(value):
+            require_range(self.name, value, 0)
+        self.variable.assign(tf.cast(tf.convert_to_tensor(value, dtype_hint=self._dtype), self._dtype))

@@ -1,0 +1,122 @@
+"""Runs decompositions in the background, on a schedule that no thread timing can change.
+
+A snapshot taken at update t is installed at update t + lag, and the caller waits if it is late. The snapshot
+lives in variables and the worker only runs ahead, so a checkpoint holds a pending decomposition too.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from acktr.curvature.factors import Decomposition
+
+_NOT_PENDING = -1
+
+
+class Schedule(NamedTuple):
+    period: int  # updates between snapshots
+    lag: int  # updates until a snapshot is installed; 0 is synchronous
+
+
+def schedule_for(size: int, period: int | None = None, lag: int | None = None) -> Schedule:
+    """The schedule for a factor, where the user sets none. A decomposition costs about size³."""
+    tiers = {160: Schedule(1, 0), 384: Schedule(4, 1), 1024: Schedule(10, 1)}
+    default = next((schedule for largest, schedule in tiers.items() if size <= largest), Schedule(20, 2))
+    return Schedule(default.period if period is None else period, default.lag if lag is None else lag)
+
+
+class _Worker:
+    """The NumPy side of a queue."""
+
+    def __init__(self, compute: Callable[[Sequence[np.ndarray]], list[np.ndarray]]) -> None:
+        self._compute = compute
+        self._job: tuple[Sequence[np.ndarray], Future[list[np.ndarray]]] | None = None
+        self.failure: Exception | None = None
+
+    def submit(self, *snapshot: np.ndarray) -> None:
+        copies = [array.copy() for array in snapshot]  # TensorFlow reuses the buffers
+        future: Future[list[np.ndarray]] = Future()
+
+        def work() -> None:
+            try:
+                future.set_result(self._compute(copies))
+            except Exception as error:
+                future.set_exception(error)
+
+        self._job = copies, future
+        # A daemon, unlike an executor's thread, never keeps the process alive.
+        threading.Thread(target=work, name="acktr-decomposition", daemon=True).start()
+
+    def collect(self, *snapshot: np.ndarray) -> list[np.ndarray]:
+        """The results for this snapshot: the job's, if it is the one submitted, else computed here."""
+        job, self._job = self._job, None
+        try:
+            if job and all(map(np.array_equal, job[0], snapshot)):
+                return job[1].result()
+            return self._compute(snapshot)
+        except Exception as error:
+            self.failure = error  # TensorFlow passes on only its text
+            raise
+
+
+class DecompositionQueue(tf.Module):
+    """Keeps the decompositions that share a schedule up to date."""
+
+    def __init__(self, decompositions: Sequence[Decomposition], schedule: Schedule) -> None:
+        super().__init__()
+        self._decompositions, self._period, self._lag = list(decompositions), *schedule
+        snapshots = [decomposition.snapshot() for decomposition in decompositions]
+        self.worker = _Worker(functools.partial(_compute_all, decompositions, [len(s) for s in snapshots]))
+        self._next_snapshot = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self._due = tf.Variable(_NOT_PENDING, dtype=tf.int64, trainable=False)
+        kept = tf.nest.flatten(snapshots) if self._lag else []
+        self.pending = [tf.Variable(tf.zeros(t.shape, t.dtype), trainable=False) for t in kept]
+
+    def advance(self, update: tf.Tensor) -> None:
+        """Does what is due after `update` (from 1) updates of the averages. Repeating it does nothing."""
+
+        def take_snapshot() -> None:
+            snapshot = tf.nest.flatten([decomposition.snapshot() for decomposition in self._decompositions])
+            if self._lag:  # the first result is awaited, so that no raw gradient is ever applied
+                tf.cond(self._next_snapshot == 0, lambda: self._install(snapshot), lambda: submit(snapshot))
+            else:
+                self._install(snapshot)
+            # Early averages change fast, so the intervals double up to the period.
+            self._next_snapshot.assign(update + tf.minimum(update, self._period))
+
+        def submit(snapshot: Sequence[tf.Tensor]) -> None:
+            for variable, tensor in zip(self.pending, snapshot, strict=True):
+                variable.assign(tensor)
+            self._due.assign(update + self._lag)
+            tf.numpy_function(self.worker.submit, snapshot, [])
+
+        def install_pending() -> None:
+            self._install([tf.convert_to_tensor(variable) for variable in self.pending])
+            self._due.assign(_NOT_PENDING)
+
+        if self._lag:
+            tf.cond((self._due != _NOT_PENDING) & (update >= self._due), install_pending, lambda: None)
+        is_due = (self._due == _NOT_PENDING) & (update >= tf.maximum(self._next_snapshot, 1))
+        tf.cond(is_due, take_snapshot, lambda: None)
+
+    def _install(self, snapshot: Sequence[tf.Tensor]) -> None:
+        variables = [variable for decomposition in self._decompositions for variable in decomposition.results]
+        results = tf.numpy_function(self.worker.collect, snapshot, [v.dtype for v in variables])
+        for variable, result in zip(variables, results, strict=True):
+            variable.assign(result)
+
+
+def _compute_all(
+    decompositions: Sequence[Decomposition], lengths: Sequence[int], snapshot: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    arrays = iter(snapshot)
+    return [
+        result
+        for decomposition, length in zip(decompositions, lengths, strict=True)
+        for result in decomposition.compute(*(next(arrays) for _ in range(length)))
+    ]

@@ -1,0 +1,35 @@
+"""Joins the replicas of a `tf.distribute` strategy. Without a strategy, every function here is trivial."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+T = TypeVar("T")
+
+
+def in_replica() -> bool:
+    return bool(tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context())
+
+
+def replica_id() -> tf.Tensor | int:
+    return tf.distribute.get_replica_context().replica_id_in_sync_group if in_replica() else 0
+
+
+def once(function: Callable[..., T], summed: Any = (), joined: Any = ()) -> T:
+    """Calls `function(summed, joined)` once for all replicas, with their tensors added or concatenated."""
+    if not in_replica():
+        return function(summed, joined)
+
+    def merged(strategy: tf.distribute.Strategy, summed: Any, joined: Any) -> T:
+        def add(values: Any) -> Any:
+            return None if values is None else strategy.reduce("SUM", values, axis=None)
+
+        def concatenate(values: Any) -> Any:
+            first = strategy.experimental_local_results(values)[0]
+            differs = isinstance(values, tf.distribute.DistributedValues) and first.shape.rank
+            return strategy.gather(values, axis=0) if differs else first
+
+        return function(tf.nest.map_structure(add, summed), tf.nest.map_structure(concatenate, joined))
+
+    return tf.distribute.get_replica_context().merge_call(merged, (summed, joined))

@@ -1,0 +1,76 @@
+"""Traces a user's loss function so that its layers can be seen."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from acktr.curvature.tags import Tag, recording_tags
+from acktr.distributions import Distribution
+
+LossFunction = Callable[..., tuple[tf.Tensor, Sequence[Distribution]]]
+
+
+class Trace(NamedTuple):
+    loss: tf.Tensor
+    predictions: Sequence[Distribution]
+    tags: Sequence[Tag]
+
+    @property
+    def outputs(self) -> list[tf.Tensor]:
+        return [parameter for prediction in self.predictions for parameter in prediction.parameters]
+
+
+class Tracer:
+    """Calls the loss function in the current graph.
+
+    Nested `tf.function`s are inlined. That skips AutoGraph, so for code that needs it, `autograph` converts
+    the loss function and leaves them as opaque calls.
+    """
+
+    def __init__(self, loss_fn: LossFunction) -> None:
+        self._loss_fn = getattr(loss_fn, "python_function", loss_fn)
+        self.autograph = False
+
+    def __call__(self, batch: Sequence[Any]) -> Trace:
+        call = tf.autograph.to_graph(_call) if self.autograph else _call
+        with recording_tags() as tags, _inlining(not self.autograph):
+            result = call(self._loss_fn, batch)
+        loss, predictions = result if isinstance(result, tuple | list) and len(result) == 2 else (None, [])
+        predictions = list(predictions) if isinstance(predictions, tuple | list) else [predictions]
+        if not predictions or not all(isinstance(prediction, Distribution) for prediction in predictions):
+            raise TypeError("The loss function must return (loss, [distributions from acktr.distributions]).")
+        loss = tf.convert_to_tensor(loss)
+        if loss.shape.rank:
+            raise ValueError(f"The loss must be a scalar, the mean over the batch; its shape is {loss.shape}.")
+        return Trace(loss, predictions, tags)
+
+
+def _call(function: LossFunction, batch: Sequence[Any]) -> Any:
+    return function(*batch)
+
+
+@contextlib.contextmanager
+def _inlining(inline: bool) -> Iterator[None]:
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(inline)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(before)
+
+
+class GraphFunction:
+    """A `tf.function` that stays a graph under `run_functions_eagerly`, as discovery needs one."""
+
+    def __init__(self, function: Callable[..., Any], jit_compile: bool = False) -> None:
+        options = {"autograph": False, "reduce_retracing": True, "jit_compile": jit_compile or None}
+        self._function = tf.function(function, **options)
+
+    def __call__(self, *arguments: Any) -> Any:
+        with _inlining(False):
+            return self._function(*arguments)
+
+    def trace(self, *arguments: Any) -> None:
+        self._function.get_concrete_function(*arguments)

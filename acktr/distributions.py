@@ -1,0 +1,226 @@
+"""Predictive distributions. A loss function returns them so that K-FAC can derive its Fisher matrix."""
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import Any, Self
+
+import tensorflow as tf
+
+from acktr.kfac_utils import dims
+
+__all__ = ["Bernoulli", "Categorical", "DiagGaussian", "Distribution", "Gaussian"]
+
+_IMPOSSIBLE_LOGIT = -1e9  # finite, so that p·log p is 0 and not NaN
+_HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+
+class Distribution(abc.ABC):
+    """A batch of predictions. Subclass it to add a distribution, and compute from `self.parameters`.
+
+    Args:
+        parameters: tensors shaped [*batch, k], which the Fisher matrix is taken with respect to.
+        targets: the observed outcomes. Only the `empirical` estimation mode needs them.
+        weights: one per prediction, 0 for padding.
+        coefficient: what this distribution's mean is multiplied by in the loss.
+    """
+
+    def __init__(
+        self, parameters: Sequence[Any], *, targets: Any = None, weights: Any = None, coefficient: Any = 1.0
+    ) -> None:
+        # Copies, so that a derivative with respect to one never flows through another.
+        self.parameters = [tf.identity(_floats(parameter)) for parameter in parameters]
+        self.dtype = self.parameters[0].dtype
+        self.batch_shape = dims(self.parameters[0])[:-1]
+        self.targets = targets
+        self.coefficient = tf.cast(coefficient, self.dtype)
+        self.weights = None if weights is None else self._per_prediction(tf.cast(weights, self.dtype))
+
+    @abc.abstractmethod
+    def log_prob(self, outcomes: Any) -> tf.Tensor:
+        """log p(outcomes), shaped [*batch]."""
+
+    @abc.abstractmethod
+    def sample(self, seed: Any = None) -> tf.Tensor:
+        """One outcome per prediction. `seed` is a stateless seed: two integers."""
+
+    @abc.abstractmethod
+    def kl(self, other: Self) -> tf.Tensor:
+        """KL(self ‖ other), shaped [*batch]."""
+
+    @abc.abstractmethod
+    def fisher_factor(self, u: tf.Tensor) -> list[tf.Tensor]:
+        """B u, where B Bᵀ is a prediction's Fisher: [*batch, fisher_columns] → one tensor per parameter."""
+
+    @property
+    def fisher_columns(self) -> int:
+        return sum(parameter.shape[-1] for parameter in self.parameters)
+
+    def count(self) -> tf.Tensor:
+        """N: the sum of the weights, or the number of predictions."""
+        if self.weights is None:
+            return tf.cast(math.prod(self.batch_shape), self.dtype)
+        return tf.reduce_sum(self.weights)
+
+    def average(self, values: tf.Tensor) -> tf.Tensor:
+        """The weighted mean of one value per prediction."""
+        weighted = values if self.weights is None else tf.math.multiply_no_nan(values, self.weights)
+        return tf.math.divide_no_nan(tf.reduce_sum(weighted), self.count())
+
+    def _per_prediction(self, weights: tf.Tensor) -> tf.Tensor:
+        """Weights given per sequence, or with a last axis of one, as [*batch]."""
+        rank = len(self.batch_shape)
+        aligned = tf.reshape(weights, [*dims(weights), *[1] * rank][:rank])
+        return tf.broadcast_to(aligned, self.batch_shape)
+
+
+class Categorical(Distribution):
+    """One of k classes, from logits shaped [*batch, k]. Classes where `mask` is false are impossible."""
+
+    def __init__(self, logits: Any, *, mask: Any = None, **options: Any) -> None:
+        super().__init__([logits], **options)
+        impossible = tf.constant(_IMPOSSIBLE_LOGIT, self.dtype)
+        allowed = self.parameters[0]
+        if mask is not None:
+            allowed = tf.where(tf.cast(mask, tf.bool), allowed, impossible)
+        # The comparison lets NaN through, so that a broken network is noticed.
+        self.log_probs = tf.nn.log_softmax(tf.where(allowed < impossible, impossible, allowed))
+        self.probs = tf.exp(self.log_probs)
+
+    def log_prob(self, outcomes: Any) -> tf.Tensor:
+        classes = tf.reshape(tf.cast(outcomes, tf.int32), self.batch_shape)
+        chosen = tf.one_hot(classes, self.probs.shape[-1], dtype=self.dtype)
+        # A class out of range gives 0/0, not a silent zero.
+        return tf.reduce_sum(chosen * self.log_probs, axis=-1) / tf.reduce_sum(chosen, axis=-1)
+
+    def entropy(self) -> tf.Tensor:
+        return -tf.reduce_sum(self.probs * self.log_probs, axis=-1)
+
+    def kl(self, other: Self) -> tf.Tensor:
+        return tf.reduce_sum(self.probs * (self.log_probs - other.log_probs), axis=-1)
+
+    def sample(self, seed: Any = None) -> tf.Tensor:
+        gumbel = -tf.math.log(-tf.math.log(_uniform(self.probs, seed) + 1e-30))
+        return tf.argmax(self.log_probs + gumbel, axis=-1)
+
+    def mode(self) -> tf.Tensor:
+        return tf.argmax(self.log_probs, axis=-1)
+
+    def fisher_factor(self, u: tf.Tensor) -> list[tf.Tensor]:
+        scaled = tf.sqrt(self.probs) * u
+        return [scaled - self.probs * tf.reduce_sum(scaled, axis=-1, keepdims=True)]
+
+
+class _Elementwise(Distribution):
+    """Independent components along the last axis.
+
+    A vector holds one scalar prediction per element, and so does a tensor whose weights have its rank.
+    """
+
+    def __init__(self, parameters: Sequence[Any], weights: Any = None, **options: Any) -> None:
+        first = _floats(parameters[0])
+        weights = None if weights is None else tf.cast(weights, first.dtype)
+        per_element = weights is not None and weights.shape.rank == first.shape.rank
+        self._scalar = first.shape.rank == 1 or (per_element and weights.shape[-1] != 1)
+        self._shape = dims(first)
+        # An explicit broadcast gives a free log-std a batch axis, and so per-example gradients.
+        rest = [tf.broadcast_to(tf.cast(other, first.dtype), self._shape) for other in parameters[1:]]
+        super().__init__([self._with_event_axis(p) for p in (first, *rest)], weights=weights, **options)
+
+    def _with_event_axis(self, values: tf.Tensor) -> tf.Tensor:
+        return tf.expand_dims(values, -1) if self._scalar else values
+
+    def _events(self, outcomes: Any) -> tf.Tensor:
+        """Reshapes, because broadcasting [N] against [N, 1] would pair every outcome with every mean."""
+        return tf.reshape(tf.cast(outcomes, self.dtype), dims(self.parameters[0]))
+
+    def _outcomes(self, events: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(events, self._shape)
+
+
+class Bernoulli(_Elementwise):
+    """Independent binary outcomes, from logits shaped [*batch, k] or [N]."""
+
+    def __init__(self, logits: Any, **options: Any) -> None:
+        super().__init__([logits], **options)
+        self.probs = tf.sigmoid(self.parameters[0])
+
+    def log_prob(self, outcomes: Any) -> tf.Tensor:
+        cross_entropy = tf.nn.sigmoid_cross_entropy_with_logits(self._events(outcomes), self.parameters[0])
+        return -tf.reduce_sum(cross_entropy, axis=-1)
+
+    def entropy(self) -> tf.Tensor:
+        return -self.log_prob(self.probs)
+
+    def kl(self, other: Self) -> tf.Tensor:
+        return self.log_prob(self.probs) - other.log_prob(self.probs)
+
+    def sample(self, seed: Any = None) -> tf.Tensor:
+        return self._outcomes(tf.cast(_uniform(self.probs, seed) < self.probs, self.dtype))
+
+    def mode(self) -> tf.Tensor:
+        return self._outcomes(tf.cast(self.probs > 0.5, self.dtype))
+
+    def fisher_factor(self, u: tf.Tensor) -> list[tf.Tensor]:
+        return [tf.sqrt(self.probs * (1 - self.probs)) * u]
+
+
+class _Normal(_Elementwise):
+    _log_std: tf.Tensor
+
+    def log_prob(self, outcomes: Any) -> tf.Tensor:
+        deviations = (self._events(outcomes) - self.parameters[0]) * tf.exp(-self._log_std)
+        return -tf.reduce_sum(0.5 * tf.square(deviations) + self._log_std + _HALF_LOG_2PI, axis=-1)
+
+    def entropy(self) -> tf.Tensor:
+        return tf.reduce_sum(self._log_std + 0.5 + _HALF_LOG_2PI, axis=-1)
+
+    def kl(self, other: Self) -> tf.Tensor:
+        log_ratio = self._log_std - other._log_std
+        shift = (self.parameters[0] - other.parameters[0]) * tf.exp(-other._log_std)
+        return tf.reduce_sum(0.5 * (tf.math.expm1(2 * log_ratio) + tf.square(shift)) - log_ratio, axis=-1)
+
+    def sample(self, seed: Any = None) -> tf.Tensor:
+        noise = tf.random.stateless_normal(dims(self._log_std), _stateless(seed), dtype=self.dtype)
+        return self._outcomes(self.parameters[0] + tf.exp(self._log_std) * noise)
+
+    def mode(self) -> tf.Tensor:
+        return self._outcomes(self.parameters[0])
+
+
+class Gaussian(_Normal):
+    """A mean shaped [*batch, k] or [N], with a fixed `std`. At std 1, −log p is ½‖error‖² and a constant."""
+
+    def __init__(self, mean: Any, std: Any = 1.0, **options: Any) -> None:
+        super().__init__([mean], **options)
+        log_std = tf.math.log(tf.cast(_floats(std, self.dtype), self.dtype))
+        self._log_std = self._with_event_axis(tf.broadcast_to(log_std, self._shape))
+
+    def fisher_factor(self, u: tf.Tensor) -> list[tf.Tensor]:
+        return [u * tf.exp(-self._log_std)]
+
+
+class DiagGaussian(_Normal):
+    """A mean shaped [*batch, k] or [N], and a learned `log_std` that broadcasts against it."""
+
+    def __init__(self, mean: Any, log_std: Any, **options: Any) -> None:
+        super().__init__([mean, log_std], **options)
+        self._log_std = self.parameters[1]
+
+    def fisher_factor(self, u: tf.Tensor) -> list[tf.Tensor]:
+        u_mean, u_log_std = tf.split(u, 2, axis=-1)
+        return [u_mean * tf.exp(-self._log_std), math.sqrt(2) * u_log_std]
+
+
+def _floats(values: Any, dtype_hint: tf.DType = tf.float32) -> tf.Tensor:
+    """A float tensor of at least single precision."""
+    tensor = tf.convert_to_tensor(values, dtype_hint=None if hasattr(values, "dtype") else dtype_hint)
+    return tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
+
+
+def _stateless(seed: Any) -> Any:
+    return tf.random.uniform([2], maxval=tf.int32.max, dtype=tf.int32) if seed is None else seed
+
+
+def _uniform(like: tf.Tensor, seed: Any) -> tf.Tensor:
+    return tf.random.stateless_uniform(dims(like), _stateless(seed), dtype=like.dtype)

@@ -1,0 +1,48 @@
+"""The errors and warnings that acktr raises on purpose."""
+
+import difflib
+import operator
+from collections.abc import Iterable
+
+__all__ = ["CurvatureWarning", "InputError", "TrainingError"]
+
+
+class InputError(ValueError):
+    """The user's input is wrong. The message names the cause and the fix."""
+
+
+class TrainingError(RuntimeError):
+    """Training cannot go on. The message names the cause."""
+
+
+class CurvatureWarning(UserWarning):
+    """A variable gets a cruder curvature block than the user may expect."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing if none is near."""
+    spellings = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), spellings, n=1)
+    return f" Did you mean {spellings[nearest[0]]}?" if nearest else ""
+
+
+def require_range(
+    name: str,
+    value: float | None,
+    least: float | None = None,
+    most: float | None = None,
+    *,
+    above: float | None = None,
+    below: float | None = None,
+) -> None:
+    """Refuses a value outside the given limits, and NaN. None passes."""
+    limits = [
+        ("at least", least, operator.ge),
+        ("above", above, operator.gt),
+        ("at most", most, operator.le),
+        ("below", below, operator.lt),
+    ]
+    stated = [(words, limit, holds) for words, limit, holds in limits if limit is not None]
+    if value is not None and not all(holds(value, limit) for _, limit, holds in stated):
+        rule = " and ".join(f"{words} {limit:,}" for words, limit, _ in stated)
+        raise InputError(f"{name} must be {rule}, not {value}.")

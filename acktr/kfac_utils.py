@@ -1,0 +1,102 @@
+"""Tensor algebra that the curvature blocks share."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+__all__ = ["Moment", "MovingAverage", "damping_shares", "extract_patches", "gmatmul"]
+
+Vector = tf.Tensor | tf.IndexedSlices
+
+
+def dims(tensor: tf.Tensor) -> list[Any]:
+    """The tensor's shape: Python integers where it is known while tracing, scalar tensors elsewhere."""
+    return [tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(tensor.shape)]
+
+
+def gmatmul(matrix: tf.Tensor, tensor: tf.Tensor, axis: int, transpose: bool = False) -> tf.Tensor:
+    """Multiplies one axis of `tensor` by the square `matrix`, or by its transpose.
+
+    Leading axes of `matrix`, if it has any, pair with the leading axes of `tensor`.
+    """
+    axis %= tensor.shape.rank
+    if axis == tensor.shape.rank - 1 > 0:
+        return tf.matmul(tensor, matrix, transpose_b=not transpose)
+    shape = dims(tensor)
+    columns = tf.reshape(tensor, [*shape[: axis + 1], -1])
+    return tf.reshape(tf.matmul(matrix, columns, transpose_a=transpose), shape)
+
+
+def extract_patches(
+    images: tf.Tensor, window: Sequence[int], strides: Sequence[int], padding: str, dilations: Sequence[int]
+) -> tf.Tensor:
+    """What a convolution sees at each location: [B, H, W, C] → [B, locations, kh·kw, C]."""
+    patches = tf.image.extract_patches(images, [1, *window, 1], [1, *strides, 1], [1, *dilations, 1], padding)
+    batch, height, width, _ = dims(patches)
+    return tf.reshape(patches, [batch, height * width, math.prod(window), images.shape[-1]])
+
+
+def sum_of_products(left: tf.Tensor, right: tf.Tensor, group_axes: int = 0) -> tf.Tensor:
+    """Σ l rᵀ over all leading axes: [..., *groups, m] and [..., *groups, n] → [*groups, m, n]."""
+    left, right = (tf.reshape(rows, [-1, *rows.shape[-1 - group_axes :]]) for rows in (left, right))
+    if group_axes:
+        return tf.einsum("r...m,r...n->...mn", left, right)
+    return tf.matmul(left, right, transpose_a=True)
+
+
+def damping_shares(eigenvalues: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """mᵢ/m̄ for each factor: its mean eigenvalue over the geometric mean of all. For two, π and 1/π.
+
+    All shares are 1 where a factor is zero, as in a dead layer or under a zero-initialised head.
+    """
+    means = tf.stack([tf.reduce_mean(values, axis=-1, keepdims=True) for values in eigenvalues])
+    log_means = tf.math.log(tf.where(tf.reduce_all(means > 0, axis=0), means, tf.ones_like(means)))
+    return tf.unstack(tf.exp(log_means - tf.reduce_mean(log_means, axis=0)))
+
+
+def merge_duplicates(slices: tf.IndexedSlices) -> tf.IndexedSlices:
+    """The same sparse vector with each index once, as squares and inner products need."""
+    indices, positions = tf.unique(slices.indices)
+    values = tf.math.unsorted_segment_sum(slices.values, positions, tf.size(indices))
+    return tf.IndexedSlices(values, indices, slices.dense_shape)
+
+
+def scaled(vector: Vector, factor: tf.Tensor | float, dtype: tf.DType | None = None) -> Vector:
+    """factor · vector, in `dtype` if one is given. A sparse vector stays sparse."""
+    if isinstance(vector, tf.IndexedSlices):
+        return tf.IndexedSlices(scaled(vector.values, factor, dtype), vector.indices, vector.dense_shape)
+    vector = tf.cast(vector, dtype or vector.dtype)
+    return vector * (tf.cast(factor, vector.dtype) if tf.is_tensor(factor) else factor)
+
+
+def inner(left: Vector, right: Vector) -> tf.Tensor:
+    """⟨left, right⟩. A sparse `right` must have each index once, and the indices of a sparse `left`."""
+    if isinstance(right, tf.IndexedSlices):
+        left, right = merge_duplicates(left).values, right.values
+    return tf.reduce_sum(tf.convert_to_tensor(left) * right)
+
+
+class Moment(NamedTuple):
+    """A statistic as a sum and a count, so that those of several batches or workers add."""
+
+    total: tf.Tensor
+    count: tf.Tensor
+
+
+class MovingAverage(tf.Module):
+    """S/w, where S ← ρS + X and w ← ρw + 1 both start at zero, so early values are unbiased."""
+
+    def __init__(self, shape: Sequence[int], dtype: tf.DType) -> None:
+        super().__init__()
+        self.total = tf.Variable(tf.zeros(shape, dtype), trainable=False)
+        self.weight = tf.Variable(tf.zeros([], dtype), trainable=False)
+
+    def update(self, moment: Moment, decay: float) -> None:
+        """Averages in X = total/count. An empty moment adds nothing."""
+        self.total.assign(decay * self.total + moment.total * tf.math.reciprocal_no_nan(moment.count))
+        self.weight.assign(decay * self.weight + tf.sign(moment.count))
+
+    def value(self) -> tf.Tensor:
+        return self.total * tf.math.reciprocal_no_nan(self.weight)
