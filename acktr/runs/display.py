@@ -1,0 +1,67 @@
+"""Live progress: a bar on a terminal, and plain lines anywhere else."""
+
+import datetime
+import math
+import time
+from collections import deque
+from collections.abc import Sequence
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+from acktr.common.episodes import Episode
+from acktr.runs.metrics import Metrics
+
+_SECONDS_BETWEEN_LINES = 10
+_RATE_WINDOW = 200  # updates; a recent rate leaves out the time that the first one takes to compile
+
+
+class Display:
+    def __init__(self, total_steps: int) -> None:
+        self._total = total_steps
+        self._recent: deque[Metrics] = deque(maxlen=_RATE_WINDOW)
+        self._last_line, self._unprinted = -math.inf, ""
+        console = Console()
+        self._bar = Progress(
+            BarColumn(bar_width=None),
+            TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
+            console=console,
+            refresh_per_second=2,
+            expand=True,
+            disable=not console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=total_steps)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar.disable:
+            self._print()
+        else:
+            self._bar.stop()
+
+    def report(self, metrics: Metrics, episodes: Sequence[Episode]) -> None:
+        self._recent.append(metrics)
+        self._unprinted = self._line(metrics)
+        if not self._bar.disable:
+            self._bar.update(self._task, completed=metrics.total_timesteps, description=self._unprinted)
+        elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._print()
+
+    def _print(self) -> None:
+        if self._unprinted:
+            print(self._unprinted, flush=True)
+        self._last_line, self._unprinted = time.monotonic(), ""
+
+    def _line(self, now: Metrics) -> str:
+        score = "-" if math.isnan(now.eprewmean) else f"{now.eprewmean:,.1f}"
+        first, rate, left = self._recent[0], "-", "-"
+        if now.total_timesteps > first.total_timesteps:
+            per_second = (now.total_timesteps - first.total_timesteps) / (now.time - first.time)
+            seconds = max(self._total - now.total_timesteps, 0) / per_second
+            rate, left = f"{per_second:,.0f}", str(datetime.timedelta(seconds=round(seconds)))
+        return f"step {now.total_timesteps:,}  return {score}  {rate} steps/s  KL {now.kl:.4f}  left {left}"

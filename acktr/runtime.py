@@ -1,0 +1,28 @@
+"""Loads TensorFlow quietly, and set up for training."""
+
+import importlib
+import os
+import platform
+import sys
+from pathlib import Path
+
+
+def load_tensorflow() -> None:
+    """Does nothing if the user's program has loaded it already, and overrides no variable that they set."""
+    if "tensorflow" in sys.modules:
+        return
+    if platform.machine() in ("x86_64", "AMD64"):
+        # Off by default on older processors, where it still halves the time of a convolution's gradient.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+        return
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    # The C++ libraries write some notices before they read the log level.
+    standard_error = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            importlib.import_module("tensorflow")
+    finally:
+        os.dup2(standard_error, 2)
+        os.close(standard_error)

@@ -1,0 +1,101 @@
+"""Atari games with the standard preprocessing, in ale-py's C++ vector environment or in Gymnasium.
+
+An observation is the last four frames, each the maximum of two screens, grey and 84×84, with four emulator
+frames to a step. A game starts with up to 30 no-ops and FIRE. Rewards are raw and episodes are whole games.
+"""
+
+from collections.abc import Sequence
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from acktr.common.vector import Environments, Step, usable_cores
+
+_FIRE = 1  # its index, in the games that have it
+_EMULATOR_OPTIONS = {"game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
+
+
+def is_atari(spec: EnvSpec) -> bool:
+    return spec.entry_point == "ale_py.env:AtariEnv" and spec.kwargs.get("obs_type") != "ram"
+
+
+def is_stock_game(spec: EnvSpec) -> bool:
+    """Whether the vector environment can honour everything that the spec asks for."""
+    known = set(spec.kwargs) <= {*_EMULATOR_OPTIONS, "frameskip"}
+    return is_atari(spec) and known and not (spec.additional_wrappers or spec.max_episode_steps)
+
+
+def _lost_life(lives: Any, before: Any) -> Any:
+    """Some games linger at zero lives before they end; that is left to the game's own end."""
+    return (lives < before) & (lives > 0)
+
+
+def _silence_emulator() -> None:
+    from ale_py import ALEInterface, LoggerMode
+
+    ALEInterface.setLoggerMode(LoggerMode.Error)
+
+
+class AleEnvironments(Environments):
+    backend = "ale"
+
+    def __init__(self, spec: EnvSpec, seeds: Sequence[int]) -> None:
+        from ale_py.vector_env import AtariVectorEnv
+
+        _silence_emulator()
+        self._seeds, self.count = np.array(seeds), len(seeds)
+        # The spec's frameskip is left out: it is 1 for the NoFrameskip ids, which expect a wrapper to skip.
+        options = {key: value for key, value in spec.kwargs.items() if key in _EMULATOR_OPTIONS}
+        # episodic_life stays off, as ale-py would restart the whole game at the first lost life.
+        self._games = AtariVectorEnv(
+            num_envs=self.count, num_threads=min(self.count, usable_cores()), autoreset_mode="SameStep", reward_clipping=False, **options
+        )
+        self._has_fire = self._games.ale.get_action_set()[_FIRE].name == "FIRE"
+        self._life_lost = np.zeros(self.count, bool)
+
+    def reset(self) -> np.ndarray:
+        observations, info = self._games.reset(seed=self._seeds)
+        self._lives = info["lives"]
+        return observations
+
+    def step(self, actions: np.ndarray) -> Step:
+        actions = np.where(self._life_lost & self._has_fire, _FIRE, actions)  # else Breakout waits for ever
+        observations, rewards, terminated, truncated, info = self._games.step(actions)
+        self._life_lost = _lost_life(info["lives"], self._lives) & ~(terminated | truncated)
+        self._lives = info["lives"]
+        final = info.get("final_obs", observations)
+        return Step(observations, rewards, terminated, truncated, final, self._life_lost)
+
+    def close(self) -> None:
+        self._games.close()
+
+
+class _PressFire(gym.Wrapper[Any, Any, Any, Any]):
+    """Presses FIRE at the start and in place of the action after a lost life, which it reports in `info`."""
+
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self._has_fire = env.get_wrapper_attr("get_action_meanings")()[_FIRE] == "FIRE"
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        if self._has_fire:
+            observation, *_, info = self.env.step(_FIRE)
+        self._lives, self._life_lost = info["lives"], False
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        action = _FIRE if self._life_lost and self._has_fire else action
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._life_lost = bool(_lost_life(info["lives"], self._lives)) and not (terminated or truncated)
+        self._lives = info["lives"]
+        return observation, reward, terminated, truncated, {**info, "life_lost": self._life_lost}
+
+
+def make_game(spec: EnvSpec, **options: Any) -> gym.Env[Any, Any]:
+    """One game in Gymnasium, as the vector environment presents it."""
+    _silence_emulator()
+    game = gym.wrappers.AtariPreprocessing(gym.make(spec, frameskip=1, **options))
+    return gym.wrappers.FrameStackObservation(_PressFire(game), 4, padding_type="zero")

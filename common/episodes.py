@@ -1,0 +1,29 @@
+"""Raw scores of whole episodes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from acktr.common.vector import Step
+
+
+class Episode(NamedTuple):
+    score: float
+    length: int
+    environment: int
+
+
+class EpisodeTracker:
+    def __init__(self, count: int) -> None:
+        self._scores, self._lengths = np.zeros(count), np.zeros(count, int)
+
+    def record(self, step: Step) -> list[Episode]:
+        """Adds a step, and returns the episodes that it ended. A lost life ends none."""
+        self._scores += step.rewards
+        self._lengths += np.logical_not(step.idle)
+        ended = np.flatnonzero(step.terminated | step.truncated)
+        if not ended.size:
+            return []
+        episodes = [Episode(float(self._scores[i]), int(self._lengths[i]), int(i)) for i in ended]
+        self._scores[ended] = self._lengths[ended] = 0
+        return episodes

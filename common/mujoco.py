@@ -1,0 +1,65 @@
+"""Gymnasium's stock MuJoCo tasks, stepped in C++ by EnvPool."""
+
+import importlib.util
+from collections.abc import Sequence
+
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from acktr.common.vector import Environments, Step, usable_cores
+
+_MODULES = {
+    "Ant": "ant",
+    "HalfCheetah": "half_cheetah",
+    "Hopper": "hopper",
+    "Humanoid": "humanoid",
+    "HumanoidStandup": "humanoidstandup",
+    "InvertedDoublePendulum": "inverted_double_pendulum",
+    "InvertedPendulum": "inverted_pendulum",
+    "Pusher": "pusher",
+    "Reacher": "reacher",
+    "Swimmer": "swimmer",
+    "Walker2d": "walker2d",
+}
+
+
+def is_stock_task(spec: EnvSpec) -> bool:
+    """Whether EnvPool has this very task. A re-registered id may name another."""
+    stock = f"gymnasium.envs.mujoco.{_MODULES.get(spec.name)}_v{spec.version}:{spec.name}Env"
+    unchanged = not (spec.kwargs or spec.additional_wrappers or spec.namespace)
+    return spec.version in (4, 5) and spec.entry_point == stock and unchanged and bool(spec.max_episode_steps)
+
+
+def envpool_installed() -> bool:
+    return importlib.util.find_spec("envpool") is not None
+
+
+class EnvPoolEnvironments(Environments):
+    backend = "envpool"
+
+    def __init__(self, spec: EnvSpec, seeds: Sequence[int]) -> None:
+        import envpool
+
+        self.count = len(seeds)
+        self._pool = envpool.make(
+            spec.id,
+            env_type="gymnasium",
+            num_envs=self.count,
+            num_threads=min(self.count, usable_cores()),
+            env_seed=list(seeds),
+            max_episode_steps=spec.max_episode_steps,
+        )
+
+    def reset(self) -> np.ndarray:
+        return self._pool.reset()[0]
+
+    def step(self, actions: np.ndarray) -> Step:
+        final, rewards, terminated, truncated, _ = self._pool.step(actions)
+        observations, ended = final, np.flatnonzero(terminated | truncated)
+        if ended.size:  # left alone, EnvPool would spend the next step on the reset
+            observations = final.copy()
+            observations[ended] = self._pool.reset(ended)[0]
+        return Step(observations, rewards, terminated, truncated, final)
+
+    def close(self) -> None:
+        self._pool.close()
