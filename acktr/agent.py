@@ -51,7 +51,12 @@ class ACKTR:
         self._set_up(task.observations, task.actions, resolved, task.id, task)
 
     def _set_up(
-        self, observations: Observations, actions: Actions, settings: config.Settings, env_id: str | None, task: Task | None
+        self,
+        observations: Observations,
+        actions: Actions,
+        settings: config.Settings,
+        env_id: str | None,
+        task: Task | None,
     ) -> None:
         runtime.load_tensorflow()  # only now, so that wrong input is refused without the wait
         from acktr.policies import ActorCritic
@@ -118,7 +123,9 @@ class ACKTR:
         observations, shape = np.asarray(observation), self._policy.observations.shape
         single = observations.shape == shape
         if not single and observations.shape[1:] != shape:
-            raise InputError(f"Expected an observation of shape {shape}, or a batch; got {observations.shape}.")
+            raise InputError(
+                f"Expected an observation of shape {shape}, or a batch; got {observations.shape}."
+            )
         batch = observations[None] if single else observations
         mask = None if action_mask is None else self._policy.actions.checked_mask(action_mask, len(batch))
         actions = self._act(batch, None if deterministic else self._prediction_rng, mask)
@@ -139,7 +146,9 @@ class ACKTR:
             self.close()  # evaluation resets the user's own instance, so training must start new episodes
         seeds = np.random.SeedSequence([seed, _EVALUATION])
         rng = None if deterministic else np.random.default_rng(seeds.spawn(1)[0])
-        with contextlib.closing(task.open(backend, task.fixed_count or min(episodes, 16), seeds)) as environments:
+        with contextlib.closing(
+            task.open(backend, task.fixed_count or min(episodes, 16), seeds)
+        ) as environments:
             return play_episodes(environments, lambda observations: self._act(observations, rng), episodes)
 
     def make_env(self, **options: Any) -> gym.Env[Any, Any]:
@@ -178,7 +187,10 @@ class ACKTR:
         task = None if env is None else Task(env)
         try:
             settings = config.Settings(**config.checked(header["settings"]))
-            observations, actions = Observations.from_json(header["observations"]), Actions.from_json(header["actions"])
+            observations, actions = (
+                Observations.from_json(header["observations"]),
+                Actions.from_json(header["actions"]),
+            )
             episodes = [Episode(*episode) for episode in header["progress"].pop("episodes")]
             progress, env_id = Progress(**header["progress"]), header["env"]
         except (KeyError, TypeError, AttributeError) as error:
@@ -192,7 +204,9 @@ class ACKTR:
             if name not in arrays or arrays[name].shape != expected.shape:
                 raise InputError(f"{file} is damaged: {name} is missing or has the wrong shape.")
         agent._policy.set_state(arrays)
-        agent._return_moments.set_state({key: arrays[f"returns/{key}"] for key in agent._return_moments.state()})
+        agent._return_moments.set_state(
+            {key: arrays[f"returns/{key}"] for key in agent._return_moments.state()}
+        )
         agent._progress = progress
         agent._progress.episodes += episodes
         return agent
@@ -202,7 +216,9 @@ class ACKTR:
 
     def _act(self, observations: np.ndarray, rng: np.random.Generator | None, mask: Any = None) -> np.ndarray:
         self._behaviour = self._behaviour or self._policy.behaviour()
-        return self._policy.actions.decode(self._behaviour.act(self._policy.prepare(observations), rng, mask)[0])
+        return self._policy.actions.decode(
+            self._behaviour.act(self._policy.prepare(observations), rng, mask)[0]
+        )
 
     def _seeds(self, stream: int) -> np.random.SeedSequence:
         """The step count is mixed in so that a loaded agent does not replay its first episodes."""
@@ -213,7 +229,9 @@ class ACKTR:
 
     def _require_task(self) -> Task:
         if self._task is None and self._env_id is None:
-            raise InputError("This agent's environment has no id. Pass it again: ACKTR.load(path, env=…), or --env.")
+            raise InputError(
+                "This agent's environment has no id. Pass it again: ACKTR.load(path, env=…), or --env."
+            )
         if self._task is None and self._env_id:
             self._adopt(Task(self._env_id))
         assert self._task is not None
@@ -225,7 +243,10 @@ class ACKTR:
                 raise InputError(f"The agent was trained on {trained}, but this environment has {found}.")
         count = task.fixed_count or self._settings.num_envs
         backend = self._settings.backend if self._settings.backend in task.backends() else "auto"
-        self._task, self._settings = task, dataclasses.replace(self._settings, num_envs=count, backend=backend)
+        self._task, self._settings = (
+            task,
+            dataclasses.replace(self._settings, num_envs=count, backend=backend),
+        )
 
     def _start(self) -> tuple[Runner, Learner]:
         from acktr.learner import Learner
@@ -233,7 +254,9 @@ class ACKTR:
         task, settings = self._require_task(), self._settings
         if self._runner is None:
             environments = task.open(settings.backend, settings.num_envs, self._seeds(_ENVIRONMENTS))
-            self._runner = Runner(environments, self._policy, self._return_moments, settings, self._rng(_ACTIONS))
+            self._runner = Runner(
+                environments, self._policy, self._return_moments, settings, self._rng(_ACTIONS)
+            )
         if self._learner is None:
             seed = int(self._seeds(_CURVATURE).generate_state(1)[0])
             self._learner = Learner(self._policy, settings, self._runner.environments.idles, seed)
@@ -288,7 +311,9 @@ def _fit(task: Task, settings: config.Settings, given: dict[str, Any]) -> config
     """Checks the settings against the environment, and takes over a number of environments that it fixes."""
     task.choose_backend(settings.backend)
     if settings.network == "cnn" and not task.observations.is_image:
-        raise InputError(f"network cnn needs uint8 images of at least 36×36, not shape {task.observations.shape}.")
+        raise InputError(
+            f"network cnn needs uint8 images of at least 36×36, not shape {task.observations.shape}."
+        )
     if task.fixed_count and given.get("num_envs", task.fixed_count) != task.fixed_count:
         raise InputError(f"num_envs must be {task.fixed_count} for this instance. For more, pass a factory.")
     if task.fixed_count:  # keep the preset's batch size, which the other settings suit
@@ -296,5 +321,7 @@ def _fit(task: Task, settings: config.Settings, given: dict[str, Any]) -> config
         settings = dataclasses.replace(settings, num_envs=task.fixed_count, rollout_steps=int(length))
     size = settings.batch_size * task.observations.size * (1 if settings.network == "cnn" else 4)
     if size > config.MAX_ROLLOUT_BYTES:
-        raise InputError(f"A rollout would take {size / 2**30:.0f} GiB; the limit is 4. Lower num_envs or rollout_steps.")
+        raise InputError(
+            f"A rollout would take {size / 2**30:.0f} GiB; the limit is 4. Lower num_envs or rollout_steps."
+        )
     return settings

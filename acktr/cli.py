@@ -45,7 +45,9 @@ def _train(env: str | None, out: Path | None, config_file: Path | None, **flags:
     with contextlib.closing(ACKTR(env, **settings)) as agent, _noting_signals() as signals:
         out = out or folder.fresh_path(env)
         agent.learn(out=out, verbose=True, should_stop=lambda: bool(signals))
-    print(f"{'Stopped' if signals else 'Done'} at step {agent.steps:,}. To score it: acktr eval {shlex.quote(str(out))}")
+    print(
+        f"{'Stopped' if signals else 'Done'} at step {agent.steps:,}. To score it: acktr eval {shlex.quote(str(out))}"
+    )
     return 128 + signals[0] if signals else 0
 
 
@@ -90,23 +92,36 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         unknown = message.partition("unrecognized arguments: ")[2].replace("=", " ").split()
-        hint = suggestion(unknown[0], map(_flag, [*config.FIELDS, "out", "preset", "config"])) if unknown else ""
+        hint = (
+            suggestion(unknown[0], map(_flag, [*config.FIELDS, "out", "preset", "config"])) if unknown else ""
+        )
         raise InputError(f"{message}.{hint or f' See {self.prog} --help.'}")
 
 
 def _parser() -> _Parser:
-    parser = _Parser(prog="acktr", description="Reinforcement learning with K-FAC steps in a KL trust region.")
+    parser = _Parser(
+        prog="acktr", description="Reinforcement learning with K-FAC steps in a KL trust region."
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     train = commands.add_parser("train", help="train an agent", usage="acktr train ENV [options]")
     train.set_defaults(command=_train)
     train.add_argument("env", metavar="ENV", nargs="?", help="a Gymnasium id, or module:id")
-    train.add_argument("--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)")
-    train.add_argument("--config", type=Path, metavar="FILE", dest="config_file", help="settings in TOML; flags win")
     train.add_argument(
-        "--preset", choices=config.PRESETS, default=argparse.SUPPRESS, help="default: by the kind of environment"
+        "--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)"
     )
-    group = train.add_argument_group("settings", "In brackets: the default, then the presets that differ from it.")
+    train.add_argument(
+        "--config", type=Path, metavar="FILE", dest="config_file", help="settings in TOML; flags win"
+    )
+    train.add_argument(
+        "--preset",
+        choices=config.PRESETS,
+        default=argparse.SUPPRESS,
+        help="default: by the kind of environment",
+    )
+    group = train.add_argument_group(
+        "settings", "In brackets: the default, then the presets that differ from it."
+    )
     for name, field in config.FIELDS.items():
         description = f"{field.metadata['help']} [{_defaults(name)}]"
         group.add_argument(_flag(name), default=argparse.SUPPRESS, help=description, **_syntax(field.type))
@@ -116,10 +131,14 @@ def _parser() -> _Parser:
     evaluate.add_argument("path", metavar="DIR", type=Path, help="a run folder or a saved agent")
     evaluate.add_argument("--episodes", type=int, default=10, metavar="N", help="default: 10")
     evaluate.add_argument("--seed", type=int, default=0, metavar="S", help="default: 0")
-    evaluate.add_argument("--sample", action="store_true", help="sample actions instead of taking the likeliest")
+    evaluate.add_argument(
+        "--sample", action="store_true", help="sample actions instead of taking the likeliest"
+    )
     evaluate.add_argument("--env", help="another environment than the stored one")
     evaluate.add_argument("--backend", default="auto", **_syntax(config.FIELDS["backend"].type))
-    evaluate.add_argument("--json", action="store_true", dest="as_json", help="print mean, std, episodes, returns")
+    evaluate.add_argument(
+        "--json", action="store_true", dest="as_json", help="print mean, std, episodes, returns"
+    )
     return parser
 
 

@@ -43,7 +43,9 @@ class Settings:
 
     network: Literal["mlp", "cnn"] = _setting("mlp", "cnn puts three convolutions before the hidden layers")
     shared_trunk: bool = _setting(False, "one trunk and one optimizer for actor and critic")
-    hidden_sizes: tuple[int, ...] = _setting((64, 64), "of the actor or the shared trunk", least=1, most=16_384)
+    hidden_sizes: tuple[int, ...] = _setting(
+        (64, 64), "of the actor or the shared trunk", least=1, most=16_384
+    )
     activation: Activation = _setting("tanh", "of those layers")
     initial_log_std: float = _setting(-0.8, "of continuous actions scaled to ±1", least=-10, most=5)
 
@@ -97,7 +99,13 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
     "continuous": {},
     "discrete": {},
     "images": _IMAGES,
-    "atari": {**_IMAGES, "steps": 10_000_000, "normalize_rewards": False, "clip_rewards": True, "episodic_life": True},
+    "atari": {
+        **_IMAGES,
+        "steps": 10_000_000,
+        "normalize_rewards": False,
+        "clip_rewards": True,
+        "episodic_life": True,
+    },
 }
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}

@@ -13,7 +13,9 @@ __all__: list[str] = []
 MAX_EPISODE_STEPS = 200_000
 
 
-def play_episodes(environments: Environments, act: Callable[[np.ndarray], np.ndarray], count: int) -> list[float]:
+def play_episodes(
+    environments: Environments, act: Callable[[np.ndarray], np.ndarray], count: int
+) -> list[float]:
     """Raw returns. Each environment's share is fixed beforehand, so that short episodes are not favoured."""
     owed = np.bincount(np.arange(count) % environments.count, minlength=environments.count)
     tracker, returns, observations = EpisodeTracker(environments.count), [], environments.reset()
@@ -27,5 +29,7 @@ def play_episodes(environments: Environments, act: Callable[[np.ndarray], np.nda
                 returns.append(episode.score)
                 waited = 0
         if waited > MAX_EPISODE_STEPS:
-            raise TrainingError(f"No episode ended in {MAX_EPISODE_STEPS:,} steps. Give the environment a time limit.")
+            raise TrainingError(
+                f"No episode ended in {MAX_EPISODE_STEPS:,} steps. Give the environment a time limit."
+            )
     return returns

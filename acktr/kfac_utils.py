@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-__all__ = ["Moment", "MovingAverage", "damping_shares", "extract_patches", "gmatmul"]
+__all__ = ["Moment", "MovingAverage", "gmatmul"]
 
-Vector = tf.Tensor | tf.IndexedSlices
+Vector: TypeAlias = tf.Tensor | tf.IndexedSlices
+Vectors: TypeAlias = list[Vector | None]  # one per variable
 
 
 def dims(tensor: tf.Tensor) -> list[Any]:
@@ -69,6 +70,10 @@ def scaled(vector: Vector, factor: tf.Tensor | float, dtype: tf.DType | None = N
         return tf.IndexedSlices(scaled(vector.values, factor, dtype), vector.indices, vector.dense_shape)
     vector = tf.cast(vector, dtype or vector.dtype)
     return vector * (tf.cast(factor, vector.dtype) if tf.is_tensor(factor) else factor)
+
+
+def scale_all(vectors: Vectors, factor: tf.Tensor | float) -> Vectors:
+    return [None if vector is None else scaled(vector, factor) for vector in vectors]
 
 
 def inner(left: Vector, right: Vector) -> tf.Tensor:

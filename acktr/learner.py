@@ -18,7 +18,9 @@ __all__: list[str] = []
 
 _CNN_CHUNK = 160  # frames per backward pass, which bounds the memory of the activations
 _KL_SAMPLE = 64  # frames on which a CNN's KL is measured for the logs
-_SHARED_VALUE_STD = 0.5  # weighs the value against the policy in a shared trust region, as in the paper's code
+_SHARED_VALUE_STD = (
+    0.5  # weighs the value against the policy in a shared trust region, as in the paper's code
+)
 _BLOCKS = {
     "kronecker": {},
     "diagonal": dict.fromkeys(("dense", "conv", "bias"), "diagonal"),
@@ -111,7 +113,10 @@ class Learner:
 
     def _shared_objective(self, batch: Batch) -> Objective:
         outputs, values = self._policy.heads(batch.inputs)
-        actor, value = self._actor_objective(batch, outputs), Gaussian(values, _SHARED_VALUE_STD, weights=batch.weights)
+        actor, value = (
+            self._actor_objective(batch, outputs),
+            Gaussian(values, _SHARED_VALUE_STD, weights=batch.weights),
+        )
         loss = actor.loss + self._settings.value_coef * value.average(tf.square(values - batch.returns))
         return Objective(loss, [*actor.predictions, value], actor.logged)
 
@@ -140,10 +145,16 @@ class _Trainable:
     """An objective, the variables that it trains, and their optimizer."""
 
     def __init__(
-        self, objective: Callable[[Batch], Objective], variables: Sequence[tf.Variable], compile: bool, **options: Any
+        self,
+        objective: Callable[[Batch], Objective],
+        variables: Sequence[tf.Variable],
+        compile: bool,
+        **options: Any,
     ) -> None:
         self._objective, self._variables = objective, list(variables)
-        self.optimizer = KfacOptimizer(lambda batch: objective(batch)[:2], variables, jit_compile=compile, **options)
+        self.optimizer = KfacOptimizer(
+            lambda batch: objective(batch)[:2], variables, jit_compile=compile, **options
+        )
         evaluate = self._evaluate if compile else self._evaluate_in_chunks
         self._gradients = tf.function(evaluate, autograph=False, jit_compile=compile)
 

@@ -20,7 +20,13 @@ class Layer(tf.Module):
     """A dense layer, or with a kernel of rank 4 a convolution. Orthogonal weights, zero biases."""
 
     def __init__(
-        self, name: str, shape: Sequence[int], activation: str, gain: float, rng: np.random.Generator, stride: int = 1
+        self,
+        name: str,
+        shape: Sequence[int],
+        activation: str,
+        gain: float,
+        rng: np.random.Generator,
+        stride: int = 1,
     ) -> None:
         super().__init__()
         self.kernel = tf.Variable(gain * _orthogonal(shape, rng), dtype=tf.float32, name=f"{name}/kernel")

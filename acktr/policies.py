@@ -22,13 +22,21 @@ class Trunk(tf.Module):
     """Inputs → features: convolutions if there are any, then dense layers."""
 
     def __init__(
-        self, name: str, observations: Observations, cnn: bool, sizes: Sequence[int], activation: str, rng: Any
+        self,
+        name: str,
+        observations: Observations,
+        cnn: bool,
+        sizes: Sequence[int],
+        activation: str,
+        rng: Any,
     ) -> None:
         super().__init__()
         self.convolutions = Convolutions(name, observations, rng) if cnn else None
         widths = [self.convolutions.size if self.convolutions else observations.size, *sizes]
         shapes = enumerate(itertools.pairwise(widths))
-        self.dense = Mlp([Layer(f"{name}/dense{i}", shape, activation, HIDDEN_GAIN, rng) for i, shape in shapes])
+        self.dense = Mlp(
+            [Layer(f"{name}/dense{i}", shape, activation, HIDDEN_GAIN, rng) for i, shape in shapes]
+        )
         self.size = widths[-1]
 
     def __call__(self, inputs: tf.Tensor) -> tf.Tensor:
@@ -46,7 +54,9 @@ class ActorCritic(tf.Module):
         normalized = settings.normalize_observations and not self.is_cnn and not observations.classes
         self.moments = RunningMoments((observations.size,)) if normalized else None
 
-        self.actor_trunk = Trunk("actor", observations, self.is_cnn, settings.hidden_sizes, settings.activation, rng)
+        self.actor_trunk = Trunk(
+            "actor", observations, self.is_cnn, settings.hidden_sizes, settings.activation, rng
+        )
         self.critic_trunk = self.actor_trunk
         if not settings.shared_trunk:
             sizes, activation = settings.critic_hidden_sizes, settings.critic_activation
@@ -55,7 +65,9 @@ class ActorCritic(tf.Module):
         self.value_head = Layer("value", (self.critic_trunk.size, 1), "linear", 1.0, rng)
         self.log_std = None
         if not actions.classes:
-            self.log_std = tf.Variable(tf.fill([actions.size], settings.initial_log_std), name="policy/log_std")
+            self.log_std = tf.Variable(
+                tf.fill([actions.size], settings.initial_log_std), name="policy/log_std"
+            )
         self._heads = tf.function(self.heads, autograph=False, reduce_retracing=True)
 
     def heads(self, inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

@@ -79,7 +79,9 @@ class Runner:
         now = (behaviour.values(inputs) if values[0] is None else np.array(values)).reshape(shape)
         beyond = behaviour.values(policy.prepare(np.concatenate([self._observations, *cut_short])))
         after = np.concatenate([now[1:], beyond[None, : shape[1]]])
-        after[ended & ~terminal] = beyond[shape[1] :]  # a time limit bootstraps from the true last observation
+        after[ended & ~terminal] = beyond[
+            shape[1] :
+        ]  # a time limit bootstraps from the true last observation
         after[terminal] = 0
 
         if settings.clip_rewards:
@@ -88,7 +90,9 @@ class Runner:
             rewards = self._scale_rewards(rewards, ended)
         advantages = generalized_advantages(rewards, now, after, ended, settings.gamma, settings.gae_lambda)
         advantages, now = advantages.astype(np.float32).ravel(), now.ravel()
-        return Rollout(raw, inputs, np.concatenate(actions), now, advantages, advantages + now, valid, episodes)
+        return Rollout(
+            raw, inputs, np.concatenate(actions), now, advantages, advantages + now, valid, episodes
+        )
 
 
 def _require_finite(name: str, values: np.ndarray) -> None:

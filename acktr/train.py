@@ -93,7 +93,9 @@ def train(
 
             skips = skips + 1 if report.skipped else 0
             if skips == _MAX_SKIPS_IN_A_ROW:
-                raise TrainingError(f"{skips} updates in a row had non-finite gradients, up to step {progress.steps}.")
+                raise TrainingError(
+                    f"{skips} updates in a row had non-finite gradients, up to step {progress.steps}."
+                )
 
 
 if __name__ == "__main__":

@@ -50,7 +50,11 @@ class AleEnvironments(Environments):
         options = {key: value for key, value in spec.kwargs.items() if key in _EMULATOR_OPTIONS}
         # episodic_life stays off, as ale-py would restart the whole game at the first lost life.
         self._games = AtariVectorEnv(
-            num_envs=self.count, num_threads=min(self.count, usable_cores()), autoreset_mode="SameStep", reward_clipping=False, **options
+            num_envs=self.count,
+            num_threads=min(self.count, usable_cores()),
+            autoreset_mode="SameStep",
+            reward_clipping=False,
+            **options,
         )
         self._has_fire = self._games.ale.get_action_set()[_FIRE].name == "FIRE"
         self._life_lost = np.zeros(self.count, bool)
@@ -79,7 +83,9 @@ class _PressFire(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._has_fire = env.get_wrapper_attr("get_action_meanings")()[_FIRE] == "FIRE"
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
         if self._has_fire:
             observation, *_, info = self.env.step(_FIRE)

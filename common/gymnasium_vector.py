@@ -13,7 +13,9 @@ Factory = Callable[[], gym.Env[Any, Any]]
 
 
 class GymnasiumEnvironments(Environments):
-    def __init__(self, vector: VectorEnv[Any, Any, Any], seeds: Sequence[int], backend: str, owned: bool) -> None:
+    def __init__(
+        self, vector: VectorEnv[Any, Any, Any], seeds: Sequence[int], backend: str, owned: bool
+    ) -> None:
         self._vector, self._owned, self.backend, self.count = vector, owned, backend, vector.num_envs
         # Only these two take a seed per environment. They share `metadata` between instances, too.
         per_environment = isinstance(vector.unwrapped, SyncVectorEnv | AsyncVectorEnv)

@@ -2,7 +2,9 @@
 
 import importlib.util
 from collections.abc import Sequence
+from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
@@ -32,6 +34,18 @@ def is_stock_task(spec: EnvSpec) -> bool:
 
 def envpool_installed() -> bool:
     return importlib.util.find_spec("envpool") is not None
+
+
+def make_stock_task(spec: EnvSpec, **options: Any) -> gym.Env[Any, Any]:
+    """Without MuJoCo's remarks on Gymnasium's own models, which it also logs to the working directory."""
+    import mujoco
+
+    handler = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda message: None)
+    try:
+        return gym.make(spec, **options)
+    finally:
+        mujoco.set_mju_user_warning(handler)
 
 
 class EnvPoolEnvironments(Environments):

@@ -15,7 +15,9 @@ _LOOKS_LIKE_ATARI = re.compile(r"^ALE/|NoFrameskip|Deterministic|^(Pong|Breakout
 
 
 def missing_extra(env_id: str, extra: str) -> InputError:
-    return InputError(f'{env_id} needs the {extra} extra. In the acktr checkout, run: pip install ".[{extra}]"')
+    return InputError(
+        f'{env_id} needs the {extra} extra. In the acktr checkout, run: pip install ".[{extra}]"'
+    )
 
 
 def find_spec(name: str) -> EnvSpec:

@@ -16,7 +16,9 @@ _SMALLEST_IMAGE = 36  # what the three convolutions need
 class _Stored:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()})
+        return cls(
+            **{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+        )
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,9 @@ class Observations(_Stored):
         return self.shape[0] < self.shape[-1]
 
     def __str__(self) -> str:
-        return f"{self.classes} discrete observations" if self.classes else f"observations of shape {self.shape}"
+        return (
+            f"{self.classes} discrete observations" if self.classes else f"observations of shape {self.shape}"
+        )
 
     def encode(self, batch: np.ndarray, as_image: bool) -> np.ndarray:
         """[B, *shape] → bytes of the same shape, or vectors [B, size]."""

@@ -35,7 +35,9 @@ class Task:
             with self.make_env() as probe:
                 spaces = probe.observation_space, probe.action_space
         else:
-            raise InputError(f"Expected an id, a factory or a Gymnasium environment, not {type(env).__name__}.")
+            raise InputError(
+                f"Expected an id, a factory or a Gymnasium environment, not {type(env).__name__}."
+            )
         self.observations, self.actions = Observations.of(spaces[0]), Actions.of(spaces[1])
 
     def make_env(self, **options: Any) -> gym.Env[Any, Any]:
@@ -70,7 +72,9 @@ class Task:
             raise registry.missing_extra("The envpool back end", "mujoco")
         if requested not in ("auto", *possible):
             name = self.id or "this environment"
-            raise InputError(f"backend {requested} cannot run {name}. Choose from: auto, {', '.join(possible)}.")
+            raise InputError(
+                f"backend {requested} cannot run {name}. Choose from: auto, {', '.join(possible)}."
+            )
         return possible[0] if requested == "auto" else requested
 
     def _factory(self, **options: Any) -> Callable[[], gym.Env[Any, Any]]:
@@ -84,7 +88,13 @@ class Task:
 
 def _make(spec: EnvSpec, options: dict[str, Any]) -> gym.Env[Any, Any]:
     try:
-        return atari.make_game(spec, **options) if atari.is_atari(spec) else gym.make(spec, **options)
+        if atari.is_atari(spec):
+            return atari.make_game(spec, **options)
+        return (
+            mujoco.make_stock_task(spec, **options)
+            if mujoco.is_stock_task(spec)
+            else gym.make(spec, **options)
+        )
     except (gym.error.DependencyNotInstalled, ImportError) as error:
         raise InputError(f"{spec.id} cannot be made: {error}") from error
 

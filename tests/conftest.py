@@ -2,7 +2,12 @@ import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
+import tensorflow as tf
 from hypothesis import settings
 
+# Two logical devices for the replica tests. This must come before any op runs.
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=10, database=None)
 settings.load_profile("seeded")

@@ -25,7 +25,8 @@ def regression(model):
     """A loss function: unit Gaussians about the model's flattened outputs."""
 
     def loss_fn(x):
-        prediction = Gaussian(tf.reshape(outputs := model(x), [tf.shape(x)[0], outputs.shape[1:].num_elements()]))
+        outputs = model(x)
+        prediction = Gaussian(tf.reshape(outputs, [-1, outputs.shape[1:].num_elements()]))
         return tf.reduce_mean(tf.square(prediction.parameters[0] - 1)), [prediction]
 
     return loss_fn
@@ -34,8 +35,14 @@ def regression(model):
 def classifier(seed=0, sizes=(4, 5, 3), examples=12, dtype=tf.float64):
     """The loss function, variables and batch of a small tanh network."""
     rng = np.random.default_rng(seed)
-    w1, b1 = variable(rng, *sizes[:2], name="w1", dtype=dtype), variable(rng, sizes[1], name="b1", dtype=dtype)
-    w2, b2 = variable(rng, *sizes[1:], name="w2", dtype=dtype), variable(rng, sizes[2], name="b2", dtype=dtype)
+    w1, b1 = (
+        variable(rng, *sizes[:2], name="w1", dtype=dtype),
+        variable(rng, sizes[1], name="b1", dtype=dtype),
+    )
+    w2, b2 = (
+        variable(rng, *sizes[1:], name="w2", dtype=dtype),
+        variable(rng, sizes[2], name="b2", dtype=dtype),
+    )
 
     def loss_fn(x, y, weights=None):
         prediction = Categorical(tf.tanh(x @ w1 + b1) @ w2 + b2, targets=y, weights=weights)
@@ -58,10 +65,14 @@ def explicit_fisher(loss_fn, variables, batch):
             moving = loss_fn(*batch)[1]
             with inner.stop_recording(), outer.stop_recording():
                 fixed = loss_fn(*batch)[1]
-            kl = sum(old.coefficient * old.average(old.kl(new)) for old, new in zip(fixed, moving, strict=True))
+            kl = sum(
+                old.coefficient * old.average(old.kl(new)) for old, new in zip(fixed, moving, strict=True)
+            )
         first = inner.gradient(kl, variables, unconnected_gradients="zero")
         entries = tf.unstack(tf.concat([tf.reshape(tf.convert_to_tensor(g), [-1]) for g in first], axis=0))
-    return np.array([flat(outer.gradient(entry, variables, unconnected_gradients="zero")) for entry in entries])
+    return np.array(
+        [flat(outer.gradient(entry, variables, unconnected_gradients="zero")) for entry in entries]
+    )
 
 
 def approximation(optimizer, variables, power=1):
@@ -70,7 +81,11 @@ def approximation(optimizer, variables, power=1):
     columns = []
     for unit in np.eye(sum(sizes)):
         parts = np.split(unit, np.cumsum(sizes)[:-1])
-        columns.append(flat(optimizer.multiply([p.reshape(v.shape) for p, v in zip(parts, variables, strict=True)], power)))
+        columns.append(
+            flat(
+                optimizer.multiply([p.reshape(v.shape) for p, v in zip(parts, variables, strict=True)], power)
+            )
+        )
     return np.array(columns).T
 
 
@@ -88,5 +103,8 @@ def estimated(loss_fn, variables, batch, **options):
 
 def blocks_of(optimizer):
     """{variables: (kind of layer, block)}, read from the description."""
-    rows = [[cell.strip() for cell in line.split("  ") if cell] for line in optimizer.describe().splitlines()[1:-1]]
+    rows = [
+        [cell.strip() for cell in line.split("  ") if cell]
+        for line in optimizer.describe().splitlines()[1:-1]
+    ]
     return {row[0]: (row[1], row[2]) for row in rows}

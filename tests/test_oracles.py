@@ -13,7 +13,10 @@ from acktr import KfacOptimizer
 from acktr.distributions import Categorical, Gaussian
 from acktr.kfac_utils import Moment
 
-FILES = {path.stem: json.loads(path.read_text()) for path in (Path(__file__).parent / "data/oracles").glob("*.json")}
+FILES = {
+    path.stem: json.loads(path.read_text())
+    for path in (Path(__file__).parent / "data/oracles").glob("*.json")
+}
 
 
 def cases(file):
@@ -41,7 +44,9 @@ def block_order(optimizer):
 
 def precondition(case):
     settings, layout = case["settings"], case["layout"]
-    variables = {name: tf.Variable(tf.zeros_like(tensor(g)), name=name) for name, g in case["gradients"].items()}
+    variables = {
+        name: tf.Variable(tf.zeros_like(tensor(g)), name=name) for name, g in case["gradients"].items()
+    }
     factor_names = {name: entry["input_factors"] + entry["output_factors"] for name, entry in layout.items()}
 
     def loss_fn():
@@ -69,11 +74,16 @@ def precondition(case):
         damping=settings["epsilon"],
         factored_damping=settings["factored_damping"],
         weight_decay=settings["weight_decay"],
-        blocks={name: by_count[len(f)] for name, f in factor_names.items() if not layout[name]["joined_kernel"]},
+        blocks={
+            name: by_count[len(f)] for name, f in factor_names.items() if not layout[name]["joined_kernel"]
+        },
     )
     optimizer.build()
     optimizer.apply_statistics(
-        [[Moment(tensor(case["factors"][f]), tensor(1)) for f in factor_names[v]] for v in block_order(optimizer)]
+        [
+            [Moment(tensor(case["factors"][f]), tensor(1)) for f in factor_names[v]]
+            for v in block_order(optimizer)
+        ]
     )
     gradients, ordered = [tensor(case["gradients"][name]) for name in variables], list(variables.values())
     updates = optimizer.getKfacPrecondUpdates(gradients, ordered)
@@ -167,9 +177,10 @@ def apply_layer(case, variables, x):
     if family == "dense":
         y = x @ variables["kernel"]
     else:
-        convolve = tf.nn.conv2d if family == "conv" else tf.nn.depthwise_conv2d
-        geometry = {"strides": [1, *case["strides"], 1], "padding": case["padding"]}
-        y = convolve(x, variables["kernel"], **geometry, dilations=case.get("dilations"))
+        convolve = tf.nn.convolution if family == "conv" else tf.nn.depthwise_conv2d
+        y = convolve(
+            x, variables["kernel"], [1, *case["strides"], 1], case["padding"], None, case.get("dilations")
+        )
     return y + variables["bias"] if "bias" in variables else y
 
 
@@ -178,19 +189,32 @@ def block(case):
     variables = {part: tf.Variable(tf.zeros_like(tensor(v)), name=part) for part, v in vector.items()}
     if name.startswith("naive"):
         return naive_block(case)
-    choices = {"embedding_kronecker": "embedding", "dense_series_1": "series_symmetric", "dense_series_2": "series_long"}
+    choices = {
+        "embedding_kronecker": "embedding",
+        "dense_series_1": "series_symmetric",
+        "dense_series_2": "series_long",
+    }
     choice = choices.get(name, name.split("_")[-1])
 
     def loss_fn():
-        outputs = tf.concat([apply_layer(case, variables, tensor(t["inputs"])) for t in case["towers"]], axis=0)
-        return 0.0, [with_output_gradients(outputs, tf.concat([t["output_grads"] for t in case["towers"]], 0))]
+        outputs = tf.concat(
+            [apply_layer(case, variables, tensor(t["inputs"])) for t in case["towers"]], axis=0
+        )
+        return 0.0, [
+            with_output_gradients(outputs, tf.concat([t["output_grads"] for t in case["towers"]], 0))
+        ]
 
-    options = {"estimation_mode": "empirical", "damping": case["damping"], "blocks": dict.fromkeys(vector, choice)}
+    options = {
+        "estimation_mode": "empirical",
+        "damping": case["damping"],
+        "blocks": dict.fromkeys(vector, choice),
+    }
     optimizer = estimated(loss_fn, variables.values(), (), **options)
     result = products(optimizer, vector)
     if choice in ("kronecker", "embedding"):
         (a, g), shape = optimizer.compute_statistics()[0], np.shape(case["towers"][0]["output_grads"])
-        result["factors"] = {"A": a.total / a.count, "G": g.total / g.count / math.prod(shape[1:-1])}
+        total = np.diag(a.total) if choice == "embedding" else a.total
+        result["factors"] = {"A": total / a.count, "G": g.total / g.count / math.prod(shape[1:-1])}
     return result
 
 
@@ -208,7 +232,9 @@ def naive_block(case):
     optimizer = estimated(loss_fn, [weights], (), estimation_mode="empirical", **options)
     whole = products(optimizer, {"all": np.concatenate([values.ravel() for values in parts.values()])})
     ends = np.cumsum([values.size for values in parts.values()])[:-1]
-    return {key: dict(zip(parts, np.split(product["all"], ends), strict=True)) for key, product in whole.items()}
+    return {
+        key: dict(zip(parts, np.split(product["all"], ends), strict=True)) for key, product in whole.items()
+    }
 
 
 @cases("blocks")
@@ -226,14 +252,22 @@ def test_estimator(case):
     results, factors = products(optimizer, vector), factors_by_variable(optimizer, inputs)
     for layer in case["layers"]:
         name = layer["name"]
-        got = {key: {part: r[f"{name}/{part}"] for part in case["vector"][name]} for key, r in results.items()}
+        got = {
+            key: {part: r[f"{name}/{part}"] for part in case["vector"][name]} for key, r in results.items()
+        }
         a, g = factors[f"{name}/kernel"]
-        assert_matches({**got, "factors": {"A": a, "G": g / layer["locations"]}}, case["expected"][name], "estimator")
+        assert_matches(
+            {**got, "factors": {"A": a, "G": g / layer["locations"]}}, case["expected"][name], "estimator"
+        )
 
 
 @cases("quirks")
 def test_peers_faults_are_not_inherited(case):
-    run = {"precondition": precondition, "blocks": block, "statistics": lambda c: {"factors": dict(statistics(c))}}
+    run = {
+        "precondition": precondition,
+        "blocks": block,
+        "statistics": lambda c: {"factors": dict(statistics(c))},
+    }
     result = run[case["kind"]](case)
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         assert_matches(result, case["peer_result"], "quirks")

@@ -103,10 +103,14 @@ def _partition(pieces: Collection[Piece], size: int) -> bool:
 def _opaque_use(index: int, variable: tf.Variable) -> Use:
     """With no structure to go by, the whole batch's gradient counts as a single row."""
     size = math.prod(variable.shape)
-    return Use("opaque", Piece(index, (1, size)), variable, lambda gradient: tf.reshape(gradient, [1, 1, size]))
+    return Use(
+        "opaque", Piece(index, (1, size)), variable, lambda gradient: tf.reshape(gradient, [1, 1, size])
+    )
 
 
-def _pair_up(pieces: dict[Piece, list[Use]], paths: Paths, joins: Callable[[int, str, int], bool]) -> dict[Piece, Piece]:
+def _pair_up(
+    pieces: dict[Piece, list[Use]], paths: Paths, joins: Callable[[int, str, int], bool]
+) -> dict[Piece, Piece]:
     """Gives each shift to the first kernel or scale that it follows at every use."""
     shifts = {piece: uses for piece, uses in pieces.items() if uses[0].kind == "shift"}
     partners = {}

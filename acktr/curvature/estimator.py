@@ -88,7 +88,10 @@ def gradients_at(
 ) -> list[tf.Tensor]:
     """Dense gradients, with their targets' static shapes. A target that the pass does not reach gets zeros."""
     found = tf.gradients(list(tensors), list(targets), list(vectors))
-    dense = [tf.zeros_like(t) if g is None else tf.convert_to_tensor(g) for t, g in zip(targets, found, strict=True)]
+    dense = [
+        tf.zeros_like(t) if g is None else tf.convert_to_tensor(g)
+        for t, g in zip(targets, found, strict=True)
+    ]
     for target, gradient in zip(targets, dense, strict=True):
         gradient.set_shape(target.shape)
     return dense

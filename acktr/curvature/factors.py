@@ -33,7 +33,9 @@ def eigh(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 class Factor(Decomposition):
     """The moving average of a second moment [*groups, size, size], or only of its diagonal."""
 
-    def __init__(self, size: int, dtype: tf.DType, groups: Sequence[int] = (), diagonal: bool = False) -> None:
+    def __init__(
+        self, size: int, dtype: tf.DType, groups: Sequence[int] = (), diagonal: bool = False
+    ) -> None:
         super().__init__()
         self.size, self.diagonal, self._group_axes = size, diagonal, len(groups)
         self.average = MovingAverage([*groups, size] if diagonal else [*groups, size, size], dtype)

@@ -15,7 +15,7 @@ from acktr.curvature.layers import Piece
 from acktr.curvature.queue import DecompositionQueue, schedule_for
 from acktr.curvature.recipe import Recipe, block_name
 from acktr.errors import CurvatureWarning
-from acktr.kfac_utils import Moment, Vector
+from acktr.kfac_utils import Moment, Vectors
 
 Statistics = list[list[Moment]]  # for each block, one moment per average
 
@@ -32,27 +32,34 @@ class Fisher(tf.Module):
         for block in self.blocks:
             for decomposition in block.decompositions():
                 by_schedule[schedule_for(decomposition.size, recipe.period, recipe.lag)].append(decomposition)
-        self.queues = [DecompositionQueue(by_schedule[schedule], schedule) for schedule in sorted(by_schedule)]
+        self.queues = [
+            DecompositionQueue(by_schedule[schedule], schedule) for schedule in sorted(by_schedule)
+        ]
         self.updates = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.last_update_finite = tf.Variable(False, trainable=False)
 
     def statistics(self, passes: Passes, found: Discovery) -> Statistics:
         if list(found.layers) != [block.layer for block in self.blocks]:
             changed = {layer.name for layer in set(found.layers) ^ {block.layer for block in self.blocks}}
-            raise ValueError(f"The loss uses {', '.join(sorted(changed))} differently than on its first call.")
+            raise ValueError(
+                f"The loss uses {', '.join(sorted(changed))} differently than on its first call."
+            )
         activities = backpropagate(passes, found.layers, self._recipe.options.dtype)
         return [list(block.statistics(a)) for block, a in zip(self.blocks, activities, strict=True)]
 
-    def update(self, statistics: Statistics) -> tf.Tensor:
-        """Averages the statistics in, unless any is non-finite. Returns whether it did."""
+    def update(self, statistics: Statistics) -> None:
+        """Averages the statistics in, unless any is non-finite."""
 
         def average_in() -> None:
             for block, moments in zip(self.blocks, statistics, strict=True):
                 block.update(moments, self._recipe.decay)
             self.updates.assign_add(1)
 
-        finite = tf.reduce_all([tf.math.is_finite(tf.reduce_sum(t)) for t in tf.nest.flatten(statistics)] + [True])
+        finite = tf.reduce_all(
+            [tf.math.is_finite(tf.reduce_sum(t)) for t in tf.nest.flatten(statistics)] + [True]
+        )
         tf.cond(finite, average_in, lambda: None)
-        return finite
+        self.last_update_finite.assign(finite)
 
     def refresh(self) -> None:
         """Submits and installs the decompositions that are due."""
@@ -67,19 +74,25 @@ class Fisher(tf.Module):
                 return failure
         return None
 
-    def multiply(self, vectors: Sequence[Vector | None], power: float) -> list[Vector | None]:
+    def multiply(self, vectors: Vectors, power: float) -> Vectors:
         """The damped Fisher to a power, times one vector per variable. None counts as zero and stays None."""
         variables, dtype = self._recipe.variables.values, self._recipe.options.dtype
-        products: list[Vector | None] = [None] * len(vectors)
+        products: Vectors = [None] * len(vectors)
         parts: dict[int, list[tuple[Piece, tf.Tensor]]] = defaultdict(list)
         for block in self.blocks:
             pieces = block.layer.pieces
             first = vectors[pieces[0].variable]
-            if isinstance(first, tf.IndexedSlices) and isinstance(block, Embedding) and pieces[0].selection is None:
+            if (
+                isinstance(first, tf.IndexedSlices)
+                and isinstance(block, Embedding)
+                and pieces[0].selection is None
+            ):
                 products[pieces[0].variable] = block.multiply_sparse(first, power)
             elif any(vectors[piece.variable] is not None for piece in pieces):
                 dense = {
-                    i: tf.zeros(variables[i].shape, dtype) if vectors[i] is None else tf.convert_to_tensor(vectors[i])
+                    i: tf.zeros(variables[i].shape, dtype)
+                    if vectors[i] is None
+                    else tf.convert_to_tensor(vectors[i])
                     for i in (piece.variable for piece in pieces)
                 }
                 product = block.multiply(block.layer.stack(dense), power)

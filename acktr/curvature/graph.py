@@ -79,13 +79,14 @@ class Paths:
                     yield from self._follow(output, view)
 
     def _find_weights_only(self) -> set[tf.Operation]:
-        found = {source.op for source in self._sources}
+        sources = {source.op for source in self._sources}
+        found = set(sources)
         for op in self.order:
             inputs = [tensor for tensor in op.inputs if _differentiable(tensor)]
             if op.type in _MAKES_ROWS or not op.outputs:
                 continue
             rank = op.outputs[0].shape.rank
-            if op.type == "ReadVariableOp" and inputs[0].op not in {source.op for source in self._sources}:
+            if op.type == "ReadVariableOp" and inputs[0].op not in sources:
                 weights_only = rank is not None and rank < 2  # a moving mean; a matrix may hold data
             else:
                 weights_only = all(tensor.op in found for tensor in inputs) if inputs else rank == 0
@@ -118,7 +119,8 @@ def _views(op: tf.Operation, slot: int, piece: Piece) -> list[Piece] | None:
     ]
     if any(operand is None for operand in operands):
         return None
-    arguments = {arg.name: operand for arg, operand in zip(op.op_def.input_arg, operands, strict=True)}
+    names = ["axis" if arg.name == "split_dim" else arg.name for arg in op.op_def.input_arg]
+    arguments = dict(zip(names, operands, strict=True))
     attributes = {attr.name: op.get_attr(attr.name) for attr in op.op_def.attr if attr.type != "type"}
     with tf.init_scope(), tf.__internal__.eager_context.eager_mode():
         outputs = tf.nest.flatten(getattr(tf.raw_ops, op.type)(**arguments, **attributes))

@@ -34,7 +34,9 @@ class Survey(NamedTuple):
 class Observer:
     """Every method but `survey` and `check` builds ops in the current function's graph."""
 
-    def __init__(self, loss_fn: LossFunction, recipe: Recipe, mode: str, subsample: int | None, seed: int) -> None:
+    def __init__(
+        self, loss_fn: LossFunction, recipe: Recipe, mode: str, subsample: int | None, seed: int
+    ) -> None:
         self._trace = Tracer(loss_fn)
         self._recipe, self._mode, self._subsample = recipe, mode, subsample
         self._stream = int(np.random.default_rng(seed).integers(2**30))
@@ -45,7 +47,7 @@ class Observer:
         """Traces the loss, without running it, to find its layers."""
         try:
             self._check.trace(batch)
-        except Exception:  # `if`, `for` or `len` on a tensor, each with an error of its own
+        except Exception:  # `if`, `for` and `len` on a tensor each raise an error of their own
             self._trace.autograph = True
             self._check.trace(batch)
         assert self._survey is not None
@@ -90,7 +92,9 @@ class Observer:
         passes, found = self._passes_and_layers(trace, seed)
         unreached = [variables.values[index] for index in found.unreached]
         gradients = tf.gradients(trace.loss, unreached) if unreached else []
-        self._survey = Survey(found, [i for i, g in zip(found.unreached, gradients, strict=True) if g is not None])
+        self._survey = Survey(
+            found, [i for i, g in zip(found.unreached, gradients, strict=True) if g is not None]
+        )
         check_layers(passes, found.layers, variables.values, variables.dtype)
 
     def _passes_and_layers(self, trace: Trace, seed: tf.Tensor) -> tuple[Passes, Discovery]:
@@ -108,7 +112,9 @@ class Observer:
             return batch
         if len({tensor.shape[0] for tensor in tensors} - {None}) > 1:
             shapes = ", ".join(str(tensor.shape) for tensor in tensors)
-            raise ValueError(f"subsample needs one example per row of every argument; the shapes are {shapes}.")
+            raise ValueError(
+                f"subsample needs one example per row of every argument; the shapes are {shapes}."
+            )
         order = tf.argsort(tf.random.stateless_uniform([dims(tensors[0])[0]], seed - [0, 1]))
         chosen = order[: self._subsample]
         return tf.nest.map_structure(

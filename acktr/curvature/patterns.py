@@ -5,6 +5,7 @@ import string
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
 import tensorflow as tf
 
 from acktr.curvature.graph import RESHAPES, Paths, Site
@@ -84,7 +85,9 @@ def convolution(
         patches = extract_patches(images, window, strides, padding, dilations)
         batch = dims(patches)[:2]
         by_group = tf.reshape(patches, [*batch, area, groups, fan_in // area])
-        return tf.reshape(tf.transpose(by_group, [0, 1, 3, 2, 4]) if lead else patches, [*batch, *lead, fan_in])
+        return tf.reshape(
+            tf.transpose(by_group, [0, 1, 3, 2, 4]) if lead else patches, [*batch, *lead, fan_in]
+        )
 
     def output_rows(gradient: tf.Tensor) -> tf.Tensor:
         batch, *locations, _ = dims(gradient)
@@ -121,7 +124,8 @@ def _matmul(site: Site, paths: Paths) -> Use | None:
     op, inputs, outputs = site.op, site.other, site.op.outputs[0]
     flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
     left, right = (
-        labels[::-1] if op.get_attr(flag) else labels for labels, flag in zip(("ij", "jk"), flags, strict=True)
+        labels[::-1] if op.get_attr(flag) else labels
+        for labels, flag in zip(("ij", "jk"), flags, strict=True)
     )
     if op.type == "MatMul" and site.slot == 1 and left == "ij":
         inputs, outputs = _before_flattening(inputs, outputs, paths)
@@ -146,14 +150,20 @@ def _einsum(site: Site, paths: Paths) -> Use | None:
     labels = operands.split(",")
     if len(labels) != 2:
         return None
-    return _einsum_use(site.piece, site.other, site.op.outputs[0], labels[site.slot], labels[1 - site.slot], y)
+    return _einsum_use(
+        site.piece, site.other, site.op.outputs[0], labels[site.slot], labels[1 - site.slot], y
+    )
 
 
 def _einsum_use(piece: Piece, inputs: tf.Tensor, outputs: tf.Tensor, w: str, x: str, y: str) -> Use | None:
     def spell_out(labels: str, rank: int) -> str:
         return labels.replace("...", string.digits[: rank - len(labels) + 3][::-1])
 
-    w, x, y = spell_out(w, len(piece.shape)), spell_out(x, inputs.shape.rank), spell_out(y, outputs.shape.rank)
+    w, x, y = (
+        spell_out(w, len(piece.shape)),
+        spell_out(x, inputs.shape.rank),
+        spell_out(y, outputs.shape.rank),
+    )
     kept = [axis for axis, label in enumerate(w) if not (label.isdigit() and piece.shape[axis] == 1)]
     piece = piece.reshape(*(piece.shape[axis] for axis in kept))  # a broadcast axis belongs to the rows
     return contraction(piece, inputs, outputs, "".join(w[axis] for axis in kept), x, y)
@@ -161,22 +171,15 @@ def _einsum_use(piece: Piece, inputs: tf.Tensor, outputs: tf.Tensor, w: str, x: 
 
 def _convolution(site: Site, paths: Paths) -> Use | None:
     op, images, outputs = site.op, site.other, site.op.outputs[0]
-    if site.slot != 1:
+    if site.slot != 1 or op.get_attr("data_format") != b"NHWC":
         return None
-    channels_first = op.get_attr("data_format") == b"NCHW"
-    spatial = slice(2, 4) if channels_first else slice(1, 3)
-    strides, dilations = op.get_attr("strides")[spatial], op.get_attr("dilations")[spatial]
+    strides, dilations = op.get_attr("strides")[1:3], op.get_attr("dilations")[1:3]
     padding = op.get_attr("padding").decode()
     if padding == "EXPLICIT":
-        images, padding = tf.pad(images, tf.reshape(op.get_attr("explicit_paddings"), [4, 2])), "VALID"
-    elif padding == "VALID" and strides == dilations == [1, 1] and not channels_first:
+        images, padding = tf.pad(images, np.reshape(op.get_attr("explicit_paddings"), [4, 2])), "VALID"
+    elif padding == "VALID" and strides == dilations == [1, 1]:
         images, outputs, dilations = _before_dilation(images, outputs, paths)
-    if channels_first:
-        images = tf.transpose(images, [0, 2, 3, 1])
-    use = convolution(site.piece, images, outputs, strides, padding, dilations, op.type != "Conv2D")
-    if channels_first:
-        return replace(use, output_rows=lambda g: use.output_rows(tf.transpose(g, [0, 2, 3, 1])), columns=(1,))
-    return use
+    return convolution(site.piece, images, outputs, strides, padding, dilations, op.type != "Conv2D")
 
 
 def _before_dilation(
@@ -219,7 +222,7 @@ def _shift(site: Site, paths: Paths) -> Use | None:
         op = paths.sole_consumer(op.outputs[0])
         if op is None or op.type not in ADDITIONS:
             return None
-    if site.op.type == "Sub" and site.slot == 1:  # never joined, since `_same_gradient` stops at a Sub
+    if site.op.type == "Sub" and site.slot == 1:
         return replace(use, output_rows=lambda gradient: -use.output_rows(gradient))
     return use
 

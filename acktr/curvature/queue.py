@@ -83,7 +83,11 @@ class DecompositionQueue(tf.Module):
         def take_snapshot() -> None:
             snapshot = tf.nest.flatten([decomposition.snapshot() for decomposition in self._decompositions])
             if self._lag:  # the first result is awaited, so that no raw gradient is ever applied
-                tf.cond(self._next_snapshot == 0, lambda: self._install(snapshot), lambda: submit(snapshot))
+                tf.cond(
+                    tf.equal(self._next_snapshot, 0),
+                    lambda: self._install(snapshot),
+                    lambda: submit(snapshot),
+                )
             else:
                 self._install(snapshot)
             # Early averages change fast, so the intervals double up to the period.
@@ -100,8 +104,8 @@ class DecompositionQueue(tf.Module):
             self._due.assign(_NOT_PENDING)
 
         if self._lag:
-            tf.cond((self._due != _NOT_PENDING) & (update >= self._due), install_pending, lambda: None)
-        is_due = (self._due == _NOT_PENDING) & (update >= tf.maximum(self._next_snapshot, 1))
+            tf.cond((self._due > _NOT_PENDING) & (update >= self._due), install_pending, lambda: None)
+        is_due = tf.equal(self._due, _NOT_PENDING) & (update >= tf.maximum(self._next_snapshot, 1))
         tf.cond(is_due, take_snapshot, lambda: None)
 
     def _install(self, snapshot: Sequence[tf.Tensor]) -> None:

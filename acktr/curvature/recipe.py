@@ -33,6 +33,8 @@ _DEFAULTS = {
     "opaque": "naive_diagonal",
 }
 
+DEFAULT_MAX_FACTOR_SIZE = 4096
+
 BlockChoice = str | type[Block]
 
 
@@ -70,7 +72,9 @@ class Recipe:
         variable = layer.pieces[0].variable
         block = self._block_class(variable, layer.kind)
         if block.needs_structure and layer.kind not in block.kinds:
-            suitable = [n for n, other in BLOCKS.items() if layer.kind in other.kinds or not other.needs_structure]
+            suitable = [
+                n for n, other in BLOCKS.items() if layer.kind in other.kinds or not other.needs_structure
+            ]
             raise ValueError(
                 f"{layer.name}: a {block_name(block)} block does not suit this {layer.kind} layer. "
                 f"Choose from: {', '.join(suitable)}."
@@ -98,5 +102,7 @@ def _look_up(choice: BlockChoice) -> type[Block]:
     if isinstance(choice, type) and issubclass(choice, Block):
         return choice
     if choice not in BLOCKS:
-        raise ValueError(f"Unknown block {choice!r}. Pass a subclass of Block or one of: {', '.join(BLOCKS)}.")
+        raise ValueError(
+            f"Unknown block {choice!r}. Pass a subclass of Block or one of: {', '.join(BLOCKS)}."
+        )
     return BLOCKS[choice]

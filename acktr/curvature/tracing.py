@@ -1,6 +1,7 @@
 """Traces a user's loss function so that its layers can be seen."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,8 +26,8 @@ class Trace(NamedTuple):
 class Tracer:
     """Calls the loss function in the current graph.
 
-    Nested `tf.function`s are inlined. That skips AutoGraph, so for code that needs it, `autograph` converts
-    the loss function and leaves them as opaque calls.
+    Nested `tf.function`s are inlined, which skips their AutoGraph and their XLA. For code that needs either,
+    `autograph` converts the loss function and leaves them as opaque calls.
     """
 
     def __init__(self, loss_fn: LossFunction) -> None:
@@ -37,14 +38,25 @@ class Tracer:
         call = tf.autograph.to_graph(_call) if self.autograph else _call
         with recording_tags() as tags, _inlining(not self.autograph):
             result = call(self._loss_fn, batch)
+        if not self.autograph and any(map(_needs_xla, tf.compat.v1.get_default_graph().get_operations())):
+            raise NotImplementedError("A convolution may have been inlined out of its XLA function.")
         loss, predictions = result if isinstance(result, tuple | list) and len(result) == 2 else (None, [])
         predictions = list(predictions) if isinstance(predictions, tuple | list) else [predictions]
         if not predictions or not all(isinstance(prediction, Distribution) for prediction in predictions):
             raise TypeError("The loss function must return (loss, [distributions from acktr.distributions]).")
         loss = tf.convert_to_tensor(loss)
         if loss.shape.rank:
-            raise ValueError(f"The loss must be a scalar, the mean over the batch; its shape is {loss.shape}.")
+            raise ValueError(
+                f"The loss must be a scalar, the mean over the batch; its shape is {loss.shape}."
+            )
         return Trace(loss, predictions, tags)
+
+
+def _needs_xla(op: tf.Operation) -> bool:
+    """Keras compiles grouped and channels-first convolutions, since a CPU has no plain kernels for them."""
+    return op.type == "Conv2D" and (
+        op.get_attr("data_format") == b"NCHW" or op.inputs[0].shape[-1] != op.inputs[1].shape[2]
+    )
 
 
 def _call(function: LossFunction, batch: Sequence[Any]) -> Any:
@@ -66,7 +78,8 @@ class GraphFunction:
 
     def __init__(self, function: Callable[..., Any], jit_compile: bool = False) -> None:
         options = {"autograph": False, "reduce_retracing": True, "jit_compile": jit_compile or None}
-        self._function = tf.function(function, **options)
+        # Through a partial, TensorFlow counts retraces per instance, and does not warn of a second optimizer.
+        self._function = tf.function(functools.partial(function), **options)
 
     def __call__(self, *arguments: Any) -> Any:
         with _inlining(False):

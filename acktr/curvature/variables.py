@@ -1,13 +1,13 @@
 """The variables under an optimizer, and the settings that users give per variable."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
 from acktr.errors import suggestion
-from acktr.kfac_utils import Vector, scaled
+from acktr.kfac_utils import Vectors, scaled
 
 T = TypeVar("T")
 PerVariable = Mapping[Any, T] | Iterable[tuple[Any, T]]
@@ -16,7 +16,7 @@ PerVariable = Mapping[Any, T] | Iterable[tuple[Any, T]]
 class Variables:
     """An ordered set of TensorFlow or Keras variables, with unique names."""
 
-    def __init__(self, variables: Iterable[Any]) -> None:
+    def __init__(self, variables: Iterable[Any], double: bool = False) -> None:
         given = list({id(_unwrap(variable)): variable for variable in variables}.values())
         if not given:
             raise ValueError("There are no variables to optimize. Build the model, or call it once, first.")
@@ -26,7 +26,8 @@ class Variables:
         names = [getattr(variable, "path", variable.name).removesuffix(":0") for variable in given]
         repeats = Counter(names)
         self.names = [name if repeats[name] == 1 else f"{name}[{i}]" for i, name in enumerate(names)]
-        self.dtype = tf.float64 if any(value.dtype == tf.float64 for value in self.values) else tf.float32
+        double |= any(value.dtype.base_dtype == tf.float64 for value in self.values)
+        self.dtype = tf.float64 if double else tf.float32  # of all the curvature's arithmetic
         self._positions = {id(value): index for index, value in enumerate(self.values)}
 
     def __len__(self) -> int:
@@ -51,9 +52,9 @@ class Variables:
         pairs = settings.items() if isinstance(settings, Mapping) else settings
         return {self.index(key): value for key, value in pairs}
 
-    def arrange(self, vectors_and_variables: Iterable[tuple[Any, Any]]) -> list[Vector | None]:
+    def arrange(self, vectors_and_variables: Iterable[tuple[Any, Any]]) -> Vectors:
         """One vector per variable, in order and in the working precision; None where none is given."""
-        arranged: list[Vector | None] = [None] * len(self)
+        arranged: Vectors = [None] * len(self)
         for vector, variable in vectors_and_variables:
             index = self.index(variable)
             if vector is None:
@@ -63,18 +64,24 @@ class Variables:
             if not isinstance(vector, tf.IndexedSlices):
                 vector = tf.convert_to_tensor(vector, dtype_hint=self.dtype)
                 if not vector.shape.is_compatible_with(variable.shape):
-                    raise ValueError(f"{self.names[index]} has shape {variable.shape}, its vector {vector.shape}.")
+                    raise ValueError(
+                        f"{self.names[index]} has shape {variable.shape}, its vector {vector.shape}."
+                    )
             arranged[index] = scaled(vector, 1, self.dtype)
         return arranged
 
-    def select(self, vectors: Sequence[Vector | None], variables: Iterable[Any]) -> list[Vector | None]:
+    def select(self, vectors: Vectors, variables: Iterable[Any]) -> Vectors:
         """The inverse of `arrange`: these variables' vectors, each in its variable's precision."""
-        chosen = [(vectors[index], self.values[index].dtype) for index in map(self.index, variables)]
+        chosen = [
+            (vectors[index], self.values[index].dtype.base_dtype) for index in map(self.index, variables)
+        ]
         return [None if vector is None else scaled(vector, 1, dtype) for vector, dtype in chosen]
 
-    def mover(self, steps: Sequence[Vector | None]) -> Callable[[tf.Tensor], None]:
+    def mover(self, steps: Vectors) -> Callable[[tf.Tensor], None]:
         """A function that sets the variables to their present values plus a multiple of the steps."""
-        moving = [(variable, step) for variable, step in zip(self.values, steps, strict=True) if step is not None]
+        moving = [
+            (variable, step) for variable, step in zip(self.values, steps, strict=True) if step is not None
+        ]
         origins = [
             tf.gather(variable, step.indices) if isinstance(step, tf.IndexedSlices) else tf.identity(variable)
             for variable, step in moving

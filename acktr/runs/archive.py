@@ -44,7 +44,9 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
                 raise InputError(f"{path} unpacks to more than the limit of 2 GiB.")
             header = json.loads(archive.read(_HEADER))
             if header["acktr_format"] > FORMAT_VERSION:
-                raise InputError(f"{path} has format {header['acktr_format']}, of a newer acktr. Upgrade to open it.")
+                raise InputError(
+                    f"{path} has format {header['acktr_format']}, of a newer acktr. Upgrade to open it."
+                )
             names = [name for name in archive.namelist() if name.endswith(".npy")]
             return header, {name[:-4]: np.load(archive.open(name), allow_pickle=False) for name in names}
     except InputError:

@@ -35,7 +35,9 @@ def fresh_path(env_id: str) -> Path:
     stem = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', env_id)}-{time.strftime('%Y%m%d-%H%M%S')}"
     for suffix in itertools.chain([""], map("-{}".format, itertools.count(2))):
         path = Path("runs", stem + suffix)
-        with contextlib.suppress(FileExistsError):  # making it settles a race between runs that start together
+        with contextlib.suppress(
+            FileExistsError
+        ):  # making it settles a race between runs that start together
             path.mkdir(parents=True)
             break
     return path
@@ -75,7 +77,9 @@ class RunFolder:
 
     def write_summary(self, figures: Mapping[str, Any]) -> None:
         known = {key: None if isinstance(v, float) and math.isnan(v) else v for key, v in figures.items()}
-        (self.path / "summary.json").write_text(json.dumps({**known, "versions": _versions()}, indent=2) + "\n")
+        (self.path / "summary.json").write_text(
+            json.dumps({**known, "versions": _versions()}, indent=2) + "\n"
+        )
 
     @contextlib.contextmanager
     def logs(self) -> Iterator["_Logs"]:

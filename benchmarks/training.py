@@ -1,0 +1,142 @@
+"""Measures the default settings against their targets. Linux only; time nothing else meanwhile.
+
+python benchmarks/training.py cartpole halfcheetah pong pong-cost --out runs/benchmarks
+"""
+
+import argparse
+import contextlib
+import csv
+import json
+import re
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from acktr import ACKTR
+from acktr.common.task import Task
+
+SEEDS = (1, 2, 3)
+ACKTR_COMMAND = (sys.executable, "-m", "acktr")
+
+
+def train(env: str, steps: int, seed: int, out: Path) -> float:
+    """Runs `acktr train`, and returns its peak RssAnon in GB."""
+    arguments = ("train", env, "--steps", str(steps), "--seed", str(seed), "--out", str(out))
+    peak = 0
+    with subprocess.Popen([*ACKTR_COMMAND, *arguments], stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            if found := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                peak = max(peak, int(found[1]))
+            time.sleep(0.05)
+    if process.returncode:
+        raise SystemExit(f"Training {env} failed with status {process.returncode}.")
+    return peak * 1024 / 1e9
+
+
+def columns(path: Path) -> dict[str, np.ndarray]:
+    rows = list(csv.DictReader(line for line in path.read_text().splitlines() if not line.startswith("#")))
+    return {name: np.array([float(row[name]) for row in rows]) for name in rows[0]}
+
+
+def bare_rate(env: str, count: int, seconds: float = 10) -> float:
+    """Steps per second of the same back end, with random actions and no agent."""
+    task = Task(env)
+    actions = np.random.default_rng(0).uniform(-1, 1, (1000, count, task.actions.size))
+    with contextlib.closing(task.open("auto", count, np.random.SeedSequence(0))) as environments:
+        environments.reset()
+        started, steps = time.perf_counter(), 0
+        while time.perf_counter() - started < seconds:
+            environments.step(actions[steps % len(actions)])
+            steps += 1
+        return steps * count / (time.perf_counter() - started)
+
+
+def verdict(label: str, value: float, least: float | None = None, most: float | None = None) -> bool:
+    met = (least is None or value >= least) and (most is None or value <= most)
+    target = f"at most {most}" if least is None else f"at least {least}"
+    print(f"{label:58}{value:10.3f}   {target:16}{'met' if met else 'MISSED'}", flush=True)
+    return met
+
+
+def kl_verdict(label: str, run: Path) -> bool:
+    progress = columns(run / "progress.csv")
+    within = float(np.mean(progress["kl"] <= 1.5 * progress["max_kl"]))
+    return verdict(f"{label}: share of updates with KL within 1.5 bounds", within, least=0.95)
+
+
+def cartpole(out: Path) -> list[bool]:
+    results = []
+    for seed in SEEDS:
+        run, label = out / f"cartpole-{seed}", f"CartPole {seed}"
+        train("CartPole-v1", 100_000, seed, run)
+        scores = subprocess.check_output([*ACKTR_COMMAND, "eval", str(run), "--episodes", "100", "--json"])
+        results += [
+            verdict(f"{label}: evaluation", json.loads(scores)["mean"], least=475),
+            kl_verdict(label, run),
+        ]
+    return results
+
+
+def halfcheetah(out: Path) -> list[bool]:
+    results, limits = [], [bare_rate("HalfCheetah-v5", 16)]
+    for seed in SEEDS:
+        run, label = out / f"halfcheetah-{seed}", f"HalfCheetah {seed}"
+        memory = train("HalfCheetah-v5", 1_000_000, seed, run)
+        limits.append(bare_rate("HalfCheetah-v5", 16))
+        summary, limit = json.loads((run / "summary.json").read_text()), statistics.fmean(limits[-2:])
+        rate = summary["steps_per_second"]
+        results += [
+            verdict(f"{label}: last 100 episodes", summary["mean_return_100"], least=4000),
+            verdict(f"{label}: {rate:,.0f} steps/s over the bare {limit:,.0f}", rate / limit, least=0.4),
+            verdict(f"{label}: peak RssAnon, GB", memory, most=0.7),
+            kl_verdict(label, run),
+        ]
+    return results
+
+
+def pong(out: Path) -> list[bool]:
+    memory = train("PongNoFrameskip-v4", 1_000_000, 1, out / "pong-1")
+    score = float(columns(out / "pong-1" / "monitor.csv")["r"][-40:].mean())
+    return [
+        verdict("Pong 1: last 40 games", score, least=10),
+        verdict("Pong 1: peak RssAnon, GB", memory, most=1.2),
+    ]
+
+
+def pong_cost(out: Path) -> list[bool]:
+    """Turns of 20 updates, the longest period of the decompositions, with and without curvature."""
+    agents = [ACKTR("PongNoFrameskip-v4", curvature=curvature) for curvature in ("kronecker", "none")]
+    turn = 20 * agents[0].settings.batch_size
+    # Warm-up passes the frequent early decompositions, and ends each turn after the largest is installed.
+    agents[0].learn(turn * 35 // 20)
+    agents[1].learn(turn // 10)
+    seconds: list[list[float]] = [[], []]
+    for _ in range(3):
+        for agent, times in zip(agents, seconds, strict=True):
+            started = time.perf_counter()
+            agent.learn(turn)
+            times.append(time.perf_counter() - started)
+    ratios = [kfac / plain for kfac, plain in zip(*seconds, strict=True)]
+    rates = " and ".join(f"{turn / statistics.median(times):,.0f}" for times in seconds)
+    label = f"Pong: cost of K-FAC ({min(ratios):.2f} to {max(ratios):.2f}; {rates} steps/s)"
+    return [verdict(label, statistics.median(ratios), most=1.4)]
+
+
+def main() -> int:
+    benchmarks = {"cartpole": cartpole, "halfcheetah": halfcheetah, "pong": pong, "pong-cost": pong_cost}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("names", nargs="+", choices=benchmarks)
+    parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
+    arguments = parser.parse_args()
+    results = [met for name in arguments.names for met in benchmarks[name](arguments.out)]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,104 @@
+"""Returns and episode boundaries, on environments and critics with known answers."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from toy_envs import Counter
+
+from acktr import config
+from acktr.common.normalizers import RewardScaler, RunningMoments
+from acktr.common.returns import generalized_advantages
+from acktr.common.task import Task
+from acktr.policies import ActorCritic
+from acktr.runner import Runner
+
+PLAIN = {"gamma": 0.5, "gae_lambda": 1, "normalize_observations": False, "normalize_rewards": False}
+
+
+def runner_for(env, preset="discrete", **overrides):
+    task, rng = Task(env), np.random.default_rng(0)
+    settings = config.resolve(preset, {"num_envs": 1, **overrides})
+    policy = ActorCritic(task.observations, task.actions, settings, rng)
+    environments = task.open("auto", 1, np.random.SeedSequence(0))
+    return Runner(environments, policy, RunningMoments(), settings, rng), policy
+
+
+def counter_rollout(env, **overrides):
+    """Seven steps, under a critic whose value is 100 + 10 · the step count."""
+    runner, policy = runner_for(env, **{**PLAIN, "rollout_steps": 7, "critic_hidden_sizes": (), **overrides})
+    policy.value_head.kernel.assign([[10.0]])
+    policy.value_head.bias.assign([100.0])
+    return runner.collect()
+
+
+def test_a_termination_ends_the_return():
+    rollout = counter_rollout(Counter)
+    np.testing.assert_array_equal(rollout.inputs[:, 0], [0, 1, 2, 0, 1, 2, 0])
+    np.testing.assert_allclose(rollout.returns, [5.25, 4.5, 3, 5.25, 4.5, 3, 3 + 110 / 2])
+
+
+def test_a_time_limit_bootstraps_from_the_true_last_observation():
+    last = 3 + 130 / 2
+    expected = [3 + (3 + last / 2) / 2, 3 + last / 2, last]
+    np.testing.assert_allclose(counter_rollout(lambda: Counter(truncate=True)).returns[:6], expected * 2)
+
+
+@pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
+def test_no_transition_spans_a_reset_in_any_autoreset_mode(mode):
+    rollout = counter_rollout(gym.vector.SyncVectorEnv([lambda: Counter(truncate=True)], autoreset_mode=mode))
+    expected = counter_rollout(lambda: Counter(truncate=True))
+    for name in ("inputs", "returns"):
+        np.testing.assert_allclose(getattr(rollout, name)[rollout.valid][:6], getattr(expected, name)[:6])
+    assert rollout.episodes == expected.episodes
+
+
+@pytest.mark.parametrize("option", ["normalize_rewards", "clip_rewards"])
+def test_logged_scores_are_raw(option):
+    rollout = counter_rollout(Counter, **{option: True})
+    assert rollout.returns[2] != 3
+    assert rollout.episodes == [(9, 3, 0), (9, 3, 0)]
+
+
+def test_a_lost_life_ends_the_return_but_not_the_game():
+    runner, policy = runner_for(
+        "BreakoutNoFrameskip-v4", "atari", rollout_steps=700, gamma=1, gae_lambda=0, hidden_sizes=()
+    )
+    policy.value_head.kernel.assign(0 * policy.value_head.kernel)
+    policy.value_head.bias.assign([100.0])
+    rollout = runner.collect()
+    game = rollout.episodes[0]
+    returns = rollout.returns[: game.length]  # the reward, plus 100 wherever the return goes on
+    assert np.sum(returns < 50) == 5
+    assert returns[-1] < 50
+    assert game.score == np.sum(returns % 100)
+
+
+@given(st.integers(0, 2**31), st.floats(0, 1), st.floats(0, 1))
+def test_gae_is_the_discounted_sum_of_an_episodes_errors(seed, gamma, gae_lambda):
+    rng = np.random.default_rng(seed)
+    (rewards, values, after), ended = rng.normal(size=(3, 8, 2)), rng.random((8, 2)) < 0.3
+    errors, expected = rewards + gamma * after - values, np.zeros((8, 2))
+    for t, env in np.ndindex(8, 2):
+        last = next((k for k in range(t, 8) if ended[k, env]), 7)
+        expected[t, env] = sum((gamma * gae_lambda) ** (k - t) * errors[k, env] for k in range(t, last + 1))
+    np.testing.assert_allclose(
+        generalized_advantages(rewards, values, after, ended, gamma, gae_lambda), expected
+    )
+
+
+@given(st.integers(0, 2**31), st.integers(1, 19))
+def test_running_moments_are_those_of_all_rows(seed, split):
+    rows, moments = np.random.default_rng(seed).normal(1e4, 3, size=(20, 2)), RunningMoments((2,))
+    moments.update(rows[:split])
+    moments.update(rows[split:])
+    np.testing.assert_allclose(moments.standardize(rows), (rows - rows.mean(0)) / rows.std(0), atol=1e-5)
+    assert moments.standardize(np.array([[1e9, -1e9]])).tolist() == [[10, -10]]
+
+
+def test_rewards_are_scaled_by_the_deviation_of_the_return():
+    scaled = RewardScaler(RunningMoments(), 0.5, 1)(
+        np.full((4, 1), 2.0), np.array([[False], [True], [False], [False]])
+    )
+    np.testing.assert_allclose(scaled, 2 / np.std([2, 3, 2, 3]), rtol=1e-6)
