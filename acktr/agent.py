@@ -230,7 +230,7 @@ class ACKTR:
     def _require_task(self) -> Task:
         if self._task is None and self._env_id is None:
             raise InputError(
-                "This agent's environment has no id. Pass it again: ACKTR.load(path, env=…), or --env."
+                "This agent's environment has no id. Pass it again, as env= to load or as --env."
             )
         if self._task is None and self._env_id:
             self._adopt(Task(self._env_id))

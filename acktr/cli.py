@@ -45,9 +45,8 @@ def _train(env: str | None, out: Path | None, config_file: Path | None, **flags:
     with contextlib.closing(ACKTR(env, **settings)) as agent, _noting_signals() as signals:
         out = out or folder.fresh_path(env)
         agent.learn(out=out, verbose=True, should_stop=lambda: bool(signals))
-    print(
-        f"{'Stopped' if signals else 'Done'} at step {agent.steps:,}. To score it: acktr eval {shlex.quote(str(out))}"
-    )
+    outcome = "Stopped" if signals else "Done"
+    print(f"{outcome} at step {agent.steps:,}. To score it: acktr eval {shlex.quote(str(out))}")
     return 128 + signals[0] if signals else 0
 
 

@@ -53,7 +53,7 @@ class KfacOptimizer(tf.Module):
         estimation_mode: `gradients`, `empirical`, `curvature_prop` or `exact`.
         measure_kl: measure the real KL after each step, and rescale the step to hold the bound.
         stats_decay: the share of the averaged factors that each update keeps.
-        weight_decay: the c of a penalty ½c‖W‖² in the loss, for all variables or for each. Adds to the damping.
+        weight_decay: the c of a penalty ½c‖W‖² in the loss, for all variables or each. Adds to the damping.
         balance_damping: split factored damping by the factors' traces. False fixes π at 1.
         join_biases: treat a bias as a row of its kernel.
         blocks: the block for some variables, as pairs or a mapping by name.

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from acktr.config import Settings
 from acktr.curvature.layers import KINDS
+from acktr.curvature.tracing import GraphFunction
 from acktr.distributions import Distribution, Gaussian
 from acktr.kfac import KfacOptimizer, StepInfo
 from acktr.policies import ActorCritic
@@ -82,7 +83,7 @@ class Learner:
                 estimation_mode="exact",  # one output, so the Gauss-Newton matrix takes a single pass
                 **common,
             )
-        self._update: Callable[..., tf.Tensor] | None = None
+        self._update = GraphFunction(self._update_graph)
 
     def update(self, rollout: Rollout, max_kl: float) -> UpdateReport:
         advantages = rollout.advantages
@@ -91,10 +92,8 @@ class Learner:
             advantages = (advantages - known.mean()) / (known.std() + np.float32(1e-8))
         weights = rollout.valid.astype(np.float32) if self._weighted else None
         batch = Batch(rollout.inputs, rollout.actions, advantages, rollout.returns, weights)
-        if self._update is None:
-            for trainable in filter(None, (self._actor, self._critic)):
-                trainable.optimizer.build(batch)
-            self._update = tf.function(self._update_graph, autograph=False)
+        for trainable in filter(None, (self._actor, self._critic)):
+            trainable.optimizer.build(batch)  # here, so that its check stays out of the graph
         return UpdateReport(*self._update(batch, np.float32(max_kl)).numpy().tolist())
 
     def _actor_objective(self, batch: Batch, outputs: tf.Tensor | None = None) -> Objective:
@@ -156,7 +155,7 @@ class _Trainable:
             lambda batch: objective(batch)[:2], variables, jit_compile=compile, **options
         )
         evaluate = self._evaluate if compile else self._evaluate_in_chunks
-        self._gradients = tf.function(evaluate, autograph=False, jit_compile=compile)
+        self._gradients = GraphFunction(evaluate, jit_compile=compile)
 
     def descend(
         self, batch: Batch, slowed: tf.Variable | None = None, rate: float = 1

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from acktr.common.spaces import Observations
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, tuple[Callable[[Any], Any], ...]] = {  # in TensorFlow, and in NumPy
     "linear": (lambda x: x, lambda x: x),
     "tanh": (tf.tanh, np.tanh),
     "relu": (tf.nn.relu, lambda x: np.maximum(x, 0)),

@@ -10,6 +10,7 @@ import tensorflow as tf
 from acktr.common.normalizers import RunningMoments
 from acktr.common.spaces import Actions, Observations
 from acktr.config import Settings
+from acktr.curvature.tracing import GraphFunction
 from acktr.distributions import Categorical, DiagGaussian
 from acktr.networks import HIDDEN_GAIN, Convolutions, Layer, Mlp
 
@@ -68,7 +69,7 @@ class ActorCritic(tf.Module):
             self.log_std = tf.Variable(
                 tf.fill([actions.size], settings.initial_log_std), name="policy/log_std"
             )
-        self._heads = tf.function(self.heads, autograph=False, reduce_retracing=True)
+        self._heads = GraphFunction(self.heads)
 
     def heads(self, inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Outputs [B, actions] and values [B]. A graph computes only the one that it uses."""
@@ -76,7 +77,8 @@ class ActorCritic(tf.Module):
         critic_features = features if self.critic_trunk is self.actor_trunk else self.critic_trunk(inputs)
         return self.policy_head(features), self.value_head(critic_features)[:, 0]
 
-    def distribution(self, outputs: tf.Tensor, **options: Any) -> Categorical | DiagGaussian:
+    def distribution(self, outputs: tf.Tensor, **options: Any) -> Any:
+        """A `Categorical` or a `DiagGaussian`."""
         if self.log_std is None:
             return Categorical(outputs, **options)
         return DiagGaussian(outputs, self.log_std, **options)

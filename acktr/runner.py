@@ -89,10 +89,8 @@ class Runner:
         if settings.normalize_rewards:
             rewards = self._scale_rewards(rewards, ended)
         advantages = generalized_advantages(rewards, now, after, ended, settings.gamma, settings.gae_lambda)
-        advantages, now = advantages.astype(np.float32).ravel(), now.ravel()
-        return Rollout(
-            raw, inputs, np.concatenate(actions), now, advantages, advantages + now, valid, episodes
-        )
+        flat, value = advantages.astype(np.float32).ravel(), now.ravel()
+        return Rollout(raw, inputs, np.concatenate(actions), value, flat, flat + value, valid, episodes)
 
 
 def _require_finite(name: str, values: np.ndarray) -> None:

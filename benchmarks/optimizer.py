@@ -72,7 +72,8 @@ def supervised(name: str, example: Example) -> bool:
         goal, _, adam_seconds = run(example, seed, steps, rate)
         loss, needed, seconds = run(example, seed, steps, None, goal)
         print(
-            f"  seed {seed}: Adam {goal:.4g} in {adam_seconds:.1f} s; K-FAC {loss:.4g} in {needed} steps, {seconds:.1f} s"
+            f"  seed {seed}: Adam {goal:.4g} in {adam_seconds:.1f} s; "
+            f"K-FAC {loss:.4g} in {needed} steps, {seconds:.1f} s"
         )
         met &= loss <= goal and needed <= steps / 5 and (name != "autoencoder" or seconds < adam_seconds)
     return met
@@ -91,7 +92,8 @@ def ppo(name: str, example: Example) -> bool:
         adam, kfac = (example["train"](kfac, seed, adam_rate=rate) for kfac in (False, True))
         scores = statistics.fmean(adam), statistics.fmean(kfac)
         print(
-            f"  seed {seed}: Adam {scores[0]:.0f}, ending at {adam[-1]:.0f}; K-FAC {scores[1]:.0f}, ending at {kfac[-1]:.0f}"
+            f"  seed {seed}: Adam {scores[0]:.0f}, ending at {adam[-1]:.0f}; "
+            f"K-FAC {scores[1]:.0f}, ending at {kfac[-1]:.0f}"
         )
         met &= scores[1] >= scores[0]
     return met

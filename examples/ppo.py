@@ -1,4 +1,4 @@
-"""PPO on CartPole with Keras. `--kfac` swaps Adam for K-FAC: the lines marked `# K-FAC` are the whole change."""
+"""PPO on CartPole with Keras. `--kfac` swaps Adam for K-FAC; the marked lines are the whole change."""
 
 import argparse
 from typing import Any

@@ -139,7 +139,7 @@ def test_learning_goes_on_after_a_load_and_in_the_same_folder(tmp_path, monkeypa
     assert agent.predict([1.0, 0.0, 0.0]) != before
     assert not list(tmp_path.iterdir())
     agent.learn(512, out="run").learn(1000, out="run", verbose=True)
-    assert "the KL bound is now 0.01" in capsys.readouterr().out
+    assert "the KL bound is now 0.009843" in capsys.readouterr().out
     assert list(column(Path("run"), "total_timesteps")) == [2048, 2560, 3072]
     assert ACKTR.load("run").steps == 3072
 

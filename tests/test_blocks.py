@@ -377,13 +377,14 @@ def test_the_undamped_step_is_invariant_to_an_affine_change_of_the_inputs():
     check()
 
 
-def test_a_factor_past_the_limit_keeps_its_diagonal():
+@pytest.mark.parametrize("block", ["kronecker", "series_long"])
+def test_a_factor_past_the_limit_keeps_its_diagonal(block):
     w, x = (
         tf.Variable(tf.zeros([200_000, 2]), name="wide"),
         tf.ones([3, 200_000]),
     )  # A in full would be 160 GB
     with pytest.warns(CurvatureWarning, match="wide: a factor of size 200000 is past max_factor_size=4096"):
-        optimizer = estimated(regression(lambda x: 2 * x @ w), [w], (x,))
+        optimizer = estimated(regression(lambda x: 2 * x @ w), [w], (x,), blocks={"wide": block})
     assert "diag(200000) ⊗ 2×2" in optimizer.describe()
     np.testing.assert_allclose(optimizer.multiply([tf.ones_like(w)])[0], 0.25, rtol=1e-5)
 

@@ -17,7 +17,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from acktr import ACKTR, config
 from acktr.cli import main
 
-BASELINES_COLUMNS = "eplenmean,eprewmean,explained_variance,fps,nupdates,policy_entropy,policy_loss,total_timesteps,value_loss"
+BASELINES_COLUMNS = (
+    "eplenmean,eprewmean,explained_variance,fps,nupdates,"
+    "policy_entropy,policy_loss,total_timesteps,value_loss"
+)
 
 
 @pytest.fixture(autouse=True)

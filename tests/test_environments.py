@@ -182,7 +182,5 @@ def test_atari_rewards_are_not_clipped_by_the_emulator():
 
 
 def test_a_back_end_that_cannot_run_the_task_is_refused():
-    with pytest.raises(
-        InputError, match="backend ale cannot run CartPole-v1. Choose from: auto, serial, workers"
-    ):
+    with pytest.raises(InputError, match=r"ale cannot run CartPole-v1\. Choose from: auto, serial, workers"):
         Task("CartPole-v1").choose_backend("ale")

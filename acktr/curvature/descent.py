@@ -113,7 +113,7 @@ class Descent(tf.Module):
     def apply(
         self, fisher: Fisher, proposal: Proposal, kl_from_now: Callable[[], Callable[[], tf.Tensor]] | None
     ) -> StepInfo:
-        """Moves the variables. With `kl_from_now`, the step is rescaled until its measured KL is the bound."""
+        """Moves the variables. With `kl_from_now`, the step is rescaled to a measured KL of the bound."""
         zero, one = tf.zeros_like(proposal.vFv), tf.ones_like(proposal.vFv)
 
         def attempt() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:

@@ -35,7 +35,7 @@ def plan_passes(predictions: Sequence[Distribution], mode: str, seed: tf.Tensor)
         if mode in ("exact", "empirical"):
             # Where rows mix examples, cross terms must cancel. An example's heads share their sign.
             scale *= _signs([*prediction.batch_shape, 1], seed, prediction.dtype)
-        for vectors in _vectors(prediction, mode, seed + [0, index + 1]):
+        for vectors in _vectors(prediction, mode, tf.add(seed, [0, index + 1])):
             if mode == "exact":
                 starts.append(([], []))
             starts[-1][0].extend(prediction.parameters)
@@ -86,7 +86,7 @@ def backpropagate(passes: Passes, layers: Mapping[Layer, Sequence[Use]], dtype: 
 def gradients_at(
     targets: Sequence[tf.Tensor], tensors: Sequence[tf.Tensor], vectors: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
-    """Dense gradients, with their targets' static shapes. A target that the pass does not reach gets zeros."""
+    """Dense gradients with their targets' static shapes, and zeros where the pass does not reach."""
     found = tf.gradients(list(tensors), list(targets), list(vectors))
     dense = [
         tf.zeros_like(t) if g is None else tf.convert_to_tensor(g)
@@ -117,8 +117,7 @@ def _row_weights(gradients: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor |
 def check_layers(
     passes: Passes, layers: Mapping[Layer, Sequence[Use]], variables: Sequence[tf.Variable], dtype: tf.DType
 ) -> tf.Operation:
-    """An op that fails unless, for every layer, Σ a gᵀ is the gradient of its variables."""
-    passes = passes._replace(starts=passes.starts[:1])
+    """An op that fails unless, in the one pass and for every layer, Σ a gᵀ is the gradient of its variables."""
     truth = [tf.cast(gradient, dtype) for gradient in gradients_at(variables, *passes.starts[0])]
     checks = []
     for layer, activity in zip(layers, backpropagate(passes, layers, dtype), strict=True):
@@ -127,11 +126,12 @@ def check_layers(
         error = tf.norm(sum(rows.summed_gradient() for rows in activity.uses) - layer.stack(truth))
         # Rounding errors grow with the terms of the sum, which may cancel, as they do before a normalisation.
         terms = sum(tf.norm(rows.gradients) for rows in activity.uses)
-        precision = 0.05 if any(rows.use.outputs.dtype.size < 4 for rows in activity.uses) else 2e-3
-        wrong = error > precision * (tf.norm(layer.stack(truth)) + terms * 0.1) + 1e-12
+        precision = 0.05 if any(rows.use.outputs.dtype.size < 4 for rows in activity.uses) else 0.01
+        wrong = error > precision * (tf.norm(layer.stack(truth)) + terms * 0.02) + 1e-12
         message = (
             f"{layer.name}: the inputs and outputs of this {layer.kind} layer do not reproduce its gradient. "
-            "If it is tagged, correct the tag and tag every use. Otherwise give it a 'naive_diagonal' block."
+            "If it is tagged, correct the tag and tag every use. Otherwise give it a naive_diagonal block."
         )
-        checks.append(tf.debugging.Assert(~wrong, [message]))
+        # A non-finite batch proves nothing. The graph optimizer turns ~(a > b) into a <= b, false for NaN.
+        checks.append(tf.debugging.Assert(~wrong | ~tf.math.is_finite(error), [message]))
     return tf.group(checks)

@@ -1,13 +1,13 @@
 """Settings that may change while the optimizer's graphs stay as they were traced."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from acktr.errors import require_range
 
-Schedule = float | tf.Variable | Callable[[tf.Tensor], Any]
+Schedule: TypeAlias = float | tf.Variable | Callable[[tf.Tensor], Any]
 
 
 class Hyperparameter(tf.Module):

@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from acktr.curvature import replicas
 from acktr.curvature.discovery import Discovery
-from acktr.curvature.estimator import Passes, check_layers, plan_passes
+from acktr.curvature.estimator import check_layers, plan_passes
 from acktr.curvature.fisher import Fisher, Statistics
 from acktr.curvature.recipe import Recipe
-from acktr.curvature.tracing import LossFunction, Trace, Tracer, GraphFunction
+from acktr.curvature.tracing import GraphFunction, LossFunction, Trace, Tracer
 from acktr.kfac_utils import Vector, dims, scaled
 
 Batch = Sequence[Any]
@@ -32,7 +32,7 @@ class Survey(NamedTuple):
 
 
 class Observer:
-    """Every method but `survey` and `check` builds ops in the current function's graph."""
+    """`survey` and `check` run on their own. The other methods build ops in the current function's graph."""
 
     def __init__(
         self, loss_fn: LossFunction, recipe: Recipe, mode: str, subsample: int | None, seed: int
@@ -66,7 +66,8 @@ class Observer:
         """`whole` is the trace of the whole batch, if there is one already."""
         seed = self._stateless_seed(fisher.updates)
         trace = whole if whole and not self._subsample else self._trace(self._sample(batch, seed))
-        return fisher.statistics(*self._passes_and_layers(trace, seed))
+        found = self._recipe.discover(trace.outputs, trace.tags)
+        return fisher.statistics(plan_passes(trace.predictions, self._mode, seed), found)
 
     def observe(self, fisher: Fisher, batch: Batch) -> Observation:
         trace, dtype = self._trace(batch), self._recipe.options.dtype
@@ -89,17 +90,16 @@ class Observer:
     def _trace_check(self, batch: Batch) -> None:
         seed, variables = self._stateless_seed(0), self._recipe.variables
         trace = self._trace(self._sample(batch, seed))
-        passes, found = self._passes_and_layers(trace, seed)
+        found = self._recipe.discover(trace.outputs, trace.tags)
         unreached = [variables.values[index] for index in found.unreached]
         gradients = tf.gradients(trace.loss, unreached) if unreached else []
         self._survey = Survey(
             found, [i for i, g in zip(found.unreached, gradients, strict=True) if g is not None]
         )
+        passes = plan_passes(
+            trace.predictions, "curvature_prop", seed
+        )  # a single pass that reaches every head
         check_layers(passes, found.layers, variables.values, variables.dtype)
-
-    def _passes_and_layers(self, trace: Trace, seed: tf.Tensor) -> tuple[Passes, Discovery]:
-        found = self._recipe.discover(trace.outputs, trace.tags)
-        return plan_passes(trace.predictions, self._mode, seed), found
 
     def _stateless_seed(self, update: tf.Variable | int) -> tf.Tensor:
         """Distributions add their own number to the second entry."""

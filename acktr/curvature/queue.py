@@ -18,16 +18,16 @@ from acktr.curvature.factors import Decomposition
 _NOT_PENDING = -1
 
 
-class Schedule(NamedTuple):
+class Timing(NamedTuple):
     period: int  # updates between snapshots
     lag: int  # updates until a snapshot is installed; 0 is synchronous
 
 
-def schedule_for(size: int, period: int | None = None, lag: int | None = None) -> Schedule:
+def schedule_for(size: int, period: int | None = None, lag: int | None = None) -> Timing:
     """The schedule for a factor, where the user sets none. A decomposition costs about size³."""
-    tiers = {160: Schedule(1, 0), 384: Schedule(4, 1), 1024: Schedule(10, 1)}
-    default = next((schedule for largest, schedule in tiers.items() if size <= largest), Schedule(20, 2))
-    return Schedule(default.period if period is None else period, default.lag if lag is None else lag)
+    tiers = {160: Timing(1, 0), 384: Timing(4, 1), 1024: Timing(10, 1)}
+    default = next((schedule for largest, schedule in tiers.items() if size <= largest), Timing(20, 2))
+    return Timing(default.period if period is None else period, default.lag if lag is None else lag)
 
 
 class _Worker:
@@ -67,7 +67,7 @@ class _Worker:
 class DecompositionQueue(tf.Module):
     """Keeps the decompositions that share a schedule up to date."""
 
-    def __init__(self, decompositions: Sequence[Decomposition], schedule: Schedule) -> None:
+    def __init__(self, decompositions: Sequence[Decomposition], schedule: Timing) -> None:
         super().__init__()
         self._decompositions, self._period, self._lag = list(decompositions), *schedule
         snapshots = [decomposition.snapshot() for decomposition in decompositions]

@@ -79,6 +79,8 @@ class Recipe:
                 f"{layer.name}: a {block_name(block)} block does not suit this {layer.kind} layer. "
                 f"Choose from: {', '.join(suitable)}."
             )
+        if issubclass(block, series.Series) and max(layer.shape) > self.options.max_factor_size:
+            block = blocks.Kronecker  # which can keep a diagonal, and says so
         weight_decay = self.weight_decay.get(variable, 0.0)
         return block(layer, replace(self.options, damping=lambda: self.options.damping() + weight_decay))
 

@@ -50,13 +50,13 @@ class _Side(Decomposition):
         roots = np.sqrt(np.maximum(values, 1e-20))
         root, inverse_root = (basis * roots) @ basis.T, (basis / roots) @ basis.T
         correlation = inverse_root @ lagged @ inverse_root
-        correlation *= _MAX_CORRELATION / max(np.linalg.norm(correlation, 2), _MAX_CORRELATION)
+        correlation *= _MAX_CORRELATION / max(float(np.linalg.norm(correlation, 2)), _MAX_CORRELATION)
         inner = (correlation + correlation.T) / 2 if self._symmetric else correlation @ correlation.T
         results = (root, inverse_root, correlation, *np.linalg.eigh(inner))
         return [result.astype(snapshot[0].dtype) for result in results]
 
 
-class _Series(Block):
+class Series(Block):
     """Time steps are the rows of a single use, or else the layer's uses in the order of execution."""
 
     kinds = ("dense",)
@@ -113,7 +113,7 @@ class _Series(Block):
         return tf.sqrt(self.options.damping()) * share
 
 
-class SeriesSymmetric(_Series):
+class SeriesSymmetric(Series):
     """Option 1: Ψ is taken to be symmetric, and H = Σₜₜ′ Ψ^|t−t′| / T."""
 
     symmetric = True
@@ -126,7 +126,7 @@ class SeriesSymmetric(_Series):
         return _scale_in_basis(z, a, g, tf.cast(h**power, z.dtype))
 
 
-class SeriesLong(_Series):
+class SeriesLong(Series):
     """Option 2: sequences are taken to be long, and H⁻¹ = (I − Ψᵀ)(I − ΨΨᵀ)⁻¹(I − Ψ)."""
 
     symmetric = False

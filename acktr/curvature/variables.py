@@ -99,5 +99,5 @@ class Variables:
 
 
 def _unwrap(variable: Any) -> Any:
-    """The `tf.Variable` inside a Keras variable. Its `value` may be a cast, inside a mixed-precision layer."""
+    """The `tf.Variable` inside a Keras variable. Its `value` may be a cast, under mixed precision."""
     return variable if isinstance(variable, tf.Variable) else getattr(variable, "_value", variable)

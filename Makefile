@@ -1,0 +1,39 @@
+# Every target sets up what it needs in .venv. PYTHON must be 3.11 to 3.13.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint test-oldest
+
+demo: .venv/mujoco
+	run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
+	$(BIN)/acktr train HalfCheetah-v5 --steps 5e5 --out $$run && $(BIN)/acktr eval $$run
+
+test: .venv/dev
+	$(BIN)/pytest -n 2 --dist worksteal
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The tests, on the lowest version of each dependency that pyproject.toml allows.
+test-oldest: .venv/created
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --clear --seed --python $(PYTHON) .venv-oldest
+	$(BIN)/uv pip install --python .venv-oldest --compile-bytecode --resolution lowest-direct -e ".[all]" --group test
+	.venv-oldest/bin/pytest -n 2 --dist worksteal
+
+.venv/created:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "pip>=25.1"
+	touch $@
+
+.venv/mujoco: .venv/created pyproject.toml
+	@echo "Installing TensorFlow and MuJoCo into .venv. This takes a few minutes, once."
+	$(BIN)/pip install --quiet -e ".[mujoco]"
+	touch $@
+
+.venv/dev: .venv/created pyproject.toml
+	@echo "Installing all extras and the test tools into .venv. This takes a few minutes, once."
+	$(BIN)/pip install --quiet -e ".[all]" --group test --group lint
+	touch $@
