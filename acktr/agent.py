@@ -229,9 +229,7 @@ class ACKTR:
 
     def _require_task(self) -> Task:
         if self._task is None and self._env_id is None:
-            raise InputError(
-                "This agent's environment has no id. Pass it again, as env= to load or as --env."
-            )
+            raise InputError("This agent's environment has no id. Pass it again, as env= or --env.")
         if self._task is None and self._env_id:
             self._adopt(Task(self._env_id))
         assert self._task is not None

@@ -16,6 +16,7 @@ from kfac_helpers import (
     gradients,
     regression,
     variable,
+    with_output_gradients,
 )
 
 from acktr import KfacOptimizer
@@ -105,6 +106,40 @@ def test_reference_values(name):
     np.testing.assert_allclose(
         solve(block_with(*arguments), list(vector))[: len(expected)], expected, atol=1e-6
     )
+
+
+def test_reference_embedding_and_depthwise_blocks():
+    embedding = block_with("embedding", (5, 1), [np.ones(5), np.eye(1)], 0.0, "embedding")
+    sparse = tf.IndexedSlices(tf.ones([3, 1], tf.float64), tf.constant([1, 3, 4]), tf.constant([5, 1]))
+    np.testing.assert_allclose(flat([embedding.multiply_sparse(sparse, -1)]), [0, 1, 0, 1, 1])
+    np.testing.assert_allclose(solve(embedding, [0, 1, 0, 1, 1]), [0, 1, 0, 1, 1])
+
+    rng = np.random.default_rng(0)
+    kernel, x = variable(rng, 3, 3, 8, 2), variable(rng, 32, 5, 5, 8) + 0
+    loss_fn = regression(lambda x: tf.nn.depthwise_conv2d(x, kernel, [1] * 4, "SAME"))
+    optimizer = estimated(loss_fn, [kernel], (x,), damping=0.5, estimation_mode="gradients")
+    assert optimizer.multiply([kernel])[0].shape == kernel.shape
+
+
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize(("inputs", "kernel"), [((4, 6), (6, 3)), ((2, 8, 4, 6), (1, 1, 6, 3))])
+def test_reference_diagonal_blocks_match_a_loop_over_examples(inputs, kernel, with_bias):
+    rng = np.random.default_rng(0)
+    a, g = rng.normal(size=inputs), rng.normal(size=(*inputs[:-1], 3))
+    variables = [variable(rng, *kernel), variable(rng, 3)][: 1 + with_bias]
+
+    def loss_fn(x):
+        y = x @ variables[0] if len(kernel) == 2 else tf.nn.conv2d(x, variables[0], 1, "SAME")
+        return 0.0, [with_output_gradients(sum(variables[1:], y), g)]
+
+    options = {"estimation_mode": "empirical", "blocks": [(variables[0], "diagonal")]}
+    optimizer, ones = estimated(loss_fn, variables, (a,), **options), [tf.ones_like(v) for v in variables]
+    rows = np.concatenate([a, np.ones_like(a[..., :1])], axis=-1)[..., : 6 + with_bias]
+    squares = [(x.reshape(-1, x.shape[-1]).T @ y.reshape(-1, 3)) ** 2 for x, y in zip(rows, g, strict=True)]
+    for power in (1, -1):
+        np.testing.assert_allclose(
+            flat(optimizer.multiply(ones, power)), np.mean(squares, 0).ravel() ** power
+        )
 
 
 def test_pi_and_the_moving_average():

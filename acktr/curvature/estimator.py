@@ -117,7 +117,7 @@ def _row_weights(gradients: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor |
 def check_layers(
     passes: Passes, layers: Mapping[Layer, Sequence[Use]], variables: Sequence[tf.Variable], dtype: tf.DType
 ) -> tf.Operation:
-    """An op that fails unless, in the one pass and for every layer, Σ a gᵀ is the gradient of its variables."""
+    """An op that fails unless, in a single pass, each layer's Σ a gᵀ is the gradient of its variables."""
     truth = [tf.cast(gradient, dtype) for gradient in gradients_at(variables, *passes.starts[0])]
     checks = []
     for layer, activity in zip(layers, backpropagate(passes, layers, dtype), strict=True):
