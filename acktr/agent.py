@@ -115,6 +115,8 @@ class ACKTR:
             if verbose:
                 reporters.append(stack.enter_context(Display(settings.steps)))
             stack.callback(setattr, self, "_behaviour", None)
+            if self._require_task().fixed_count:
+                stack.callback(self.close)  # the user may step their own instance before the next call
             train(self._policy, runner, learner, settings, self._progress, reporters, should_stop)
         return self
 
@@ -142,8 +144,6 @@ class ACKTR:
         require_range("episodes", episodes, 1)
         require_range("seed", seed, 0)
         task = self._require_task()
-        if task.fixed_count:
-            self.close()  # evaluation resets the user's own instance, so training must start new episodes
         seeds = np.random.SeedSequence([seed, _EVALUATION])
         rng = None if deterministic else np.random.default_rng(seeds.spawn(1)[0])
         with contextlib.closing(
@@ -239,11 +239,10 @@ class ACKTR:
         for kind in ("observations", "actions"):
             if (found := getattr(task, kind)) != (trained := getattr(self._policy, kind)):
                 raise InputError(f"The agent was trained on {trained}, but this environment has {found}.")
-        count = task.fixed_count or self._settings.num_envs
         backend = self._settings.backend if self._settings.backend in task.backends() else "auto"
         self._task, self._settings = (
             task,
-            dataclasses.replace(self._settings, num_envs=count, backend=backend),
+            _with_count(task, dataclasses.replace(self._settings, backend=backend)),
         )
 
     def _start(self) -> tuple[Runner, Learner]:
@@ -263,8 +262,8 @@ class ACKTR:
     def _announce(self, runner: Runner, settings: config.Settings, folder: RunFolder | None) -> None:
         environments = runner.environments
         print(
-            f"Training {self._env_id or 'the environment'} to {settings.steps:,} steps: seed {settings.seed}, "
-            f"{environments.count} environments, back end {environments.backend}."
+            f"Training {self._env_id or 'the environment'} to {settings.steps:,} steps: "
+            f"seed {settings.seed}, {environments.count} environments, back end {environments.backend}."
         )
         if self.steps and settings.max_kl_floor < 1:
             print(f"The budget has grown, so the KL bound is now {kl_bound(settings, self.steps):.4g}.")
@@ -306,7 +305,7 @@ def _default_preset(task: Task) -> str:
 
 
 def _fit(task: Task, settings: config.Settings, given: dict[str, Any]) -> config.Settings:
-    """Checks the settings against the environment, and takes over a number of environments that it fixes."""
+    """Checks the settings against the environment, and adapts them to it."""
     task.choose_backend(settings.backend)
     if settings.network == "cnn" and not task.observations.is_image:
         raise InputError(
@@ -314,12 +313,17 @@ def _fit(task: Task, settings: config.Settings, given: dict[str, Any]) -> config
         )
     if task.fixed_count and given.get("num_envs", task.fixed_count) != task.fixed_count:
         raise InputError(f"num_envs must be {task.fixed_count} for this instance. For more, pass a factory.")
-    if task.fixed_count:  # keep the preset's batch size, which the other settings suit
-        length = given.get("rollout_steps") or -(-settings.batch_size // task.fixed_count)
-        settings = dataclasses.replace(settings, num_envs=task.fixed_count, rollout_steps=int(length))
+    settings = _with_count(task, settings, keep_batch="rollout_steps" not in given)
     size = settings.batch_size * task.observations.size * (1 if settings.network == "cnn" else 4)
     if size > config.MAX_ROLLOUT_BYTES:
         raise InputError(
             f"A rollout would take {size / 2**30:.0f} GiB; the limit is 4. Lower num_envs or rollout_steps."
         )
     return settings
+
+
+def _with_count(task: Task, settings: config.Settings, keep_batch: bool = True) -> config.Settings:
+    """Takes over the number of environments that the user built. The other settings suit the batch size."""
+    count = task.fixed_count or settings.num_envs
+    length = -(-settings.batch_size // count) if keep_batch else settings.rollout_steps
+    return dataclasses.replace(settings, num_envs=count, rollout_steps=length)

@@ -25,6 +25,8 @@ class Distribution(abc.ABC):
         coefficient: what this distribution's mean is multiplied by in the loss.
     """
 
+    constants: Sequence[tf.Tensor] = ()  # what the Fisher takes as given, so no variable should feed it
+
     def __init__(
         self, parameters: Sequence[Any], *, targets: Any = None, weights: Any = None, coefficient: Any = 1.0
     ) -> None:
@@ -90,8 +92,9 @@ class Categorical(Distribution):
     def log_prob(self, outcomes: Any) -> tf.Tensor:
         classes = tf.reshape(tf.cast(outcomes, tf.int32), self.batch_shape)
         chosen = tf.one_hot(classes, self.probs.shape[-1], dtype=self.dtype)
-        # A class out of range gives 0/0, not a silent zero.
-        return tf.reduce_sum(chosen * self.log_probs, axis=-1) / tf.reduce_sum(chosen, axis=-1)
+        # A class out of range is impossible, which is loud in a loss and harmless in padding.
+        out_of_range = 1 - tf.reduce_sum(chosen, axis=-1)
+        return tf.reduce_sum(chosen * self.log_probs, axis=-1) + out_of_range * _IMPOSSIBLE_LOGIT
 
     def entropy(self) -> tf.Tensor:
         return -tf.reduce_sum(self.probs * self.log_probs, axis=-1)
@@ -121,7 +124,7 @@ class _Elementwise(Distribution):
         first = _floats(parameters[0])
         weights = None if weights is None else tf.cast(weights, first.dtype)
         per_element = weights is not None and weights.shape.rank == first.shape.rank
-        self._scalar = first.shape.rank == 1 or (per_element and weights.shape[-1] != 1)
+        self._scalar = first.shape.rank <= 1 or (per_element and weights.shape[-1] != 1)
         self._shape = dims(first)
         # An explicit broadcast gives a free log-std a batch axis, and so per-example gradients.
         rest = [tf.broadcast_to(tf.cast(other, first.dtype), self._shape) for other in parameters[1:]]
@@ -195,6 +198,7 @@ class Gaussian(_Normal):
         super().__init__([mean], **options)
         log_std = tf.math.log(tf.cast(_floats(std, self.dtype), self.dtype))
         self._log_std = self._with_event_axis(tf.broadcast_to(log_std, self._shape))
+        self.constants = [log_std]
 
     def fisher_factor(self, u: tf.Tensor) -> list[tf.Tensor]:
         return [u * tf.exp(-self._log_std)]

@@ -16,9 +16,9 @@ from acktr.curvature import replicas
 from acktr.curvature.blocks import BlockOptions
 from acktr.curvature.descent import ColdStart, Descent, Proposal, StepInfo
 from acktr.curvature.estimator import MODES
-from acktr.curvature.fisher import Fisher, Statistics
+from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics
 from acktr.curvature.hyperparameters import Schedule
-from acktr.curvature.observer import Batch, Observation, Observer
+from acktr.curvature.observer import Batch, LastBatch, Observation, Observer
 from acktr.curvature.recipe import DEFAULT_MAX_FACTOR_SIZE, BlockChoice, Recipe
 from acktr.curvature.tracing import GraphFunction, LossFunction
 from acktr.curvature.variables import PerVariable, Variables
@@ -27,9 +27,7 @@ from acktr.kfac_utils import Vectors, scale_all
 
 __all__ = ["KfacOptimizer", "Proposal", "StepInfo"]
 
-_NO_STATISTICS = (
-    "There are no curvature statistics yet. Call update_statistics(*batch) or step(*batch) first."
-)
+_NO_STATISTICS = f"{NO_STATISTICS}, with update_statistics or step."
 _as_written = tf.autograph.experimental.do_not_convert  # spares a caller's AutoGraph from rewriting all this
 
 
@@ -125,7 +123,9 @@ class KfacOptimizer(tf.Module):
             period=decompose_every,
             lag=decomposition_lag,
         )
-        self._observer = observer = Observer(loss_fn, self._recipe, estimation_mode, subsample, seed)
+        self._observer = observer = Observer(
+            loss_fn, self._recipe, estimation_mode, subsample, seed, measure_kl
+        )
 
         # XLA cannot call out to the queue, so only the graphs on either side of it are compiled.
         graph = functools.partial(GraphFunction, jit_compile=jit_compile)
@@ -194,7 +194,8 @@ class KfacOptimizer(tf.Module):
     @_as_written
     def update_statistics(self, *batch: Any) -> None:
         """Averages one batch's curvature into the factors."""
-        self._calls.last_batch = batch if self._measure_kl else ()
+        if self._measure_kl:
+            self._calls.last_batch.remember(batch)
         self.apply_statistics(self.compute_statistics(*batch))
 
     @_as_written
@@ -207,6 +208,7 @@ class KfacOptimizer(tf.Module):
     def apply_statistics(self, statistics: Statistics) -> None:
         """Averages statistics in. Non-finite ones are dropped, and steps skipped until finite ones come."""
         self._require_built()
+        self._calls.gave_statistics = True
         replicas.once(lambda total, _: self._average(total), statistics)
 
     @_as_written
@@ -236,7 +238,7 @@ class KfacOptimizer(tf.Module):
         """Takes one step. The KL is measured on `batch`, by default that of the last `update_statistics`."""
 
         def descend(gradients: Vectors, batch: Batch) -> StepInfo:
-            self._prepare(require_statistics=False)
+            self._prepare(require_statistics=not self._calls.gave_statistics)  # if all were dropped, skip
             return self._descend(gradients, batch)
 
         gradients = self._variables.arrange(grads_and_vars)
@@ -268,9 +270,7 @@ class KfacOptimizer(tf.Module):
     def _kl_batch(self, batch: Batch | None) -> Batch:
         if not self._measure_kl:
             return ()
-        if batch is None and self._calls.last_batch is None:
-            raise RuntimeError("measure_kl needs a batch: call update_statistics first, or pass batch=.")
-        return self._calls.last_batch if batch is None else batch
+        return self._calls.last_batch.recall() if batch is None else batch
 
     def _require_built(self) -> None:
         if not hasattr(self, "_fisher"):
@@ -302,5 +302,6 @@ class KfacOptimizer(tf.Module):
 class _Calls:
     """What the optimizer remembers of earlier calls, out of a checkpoint's sight."""
 
-    checked = False
-    last_batch: Any = None
+    def __init__(self) -> None:
+        self.checked = self.gave_statistics = False
+        self.last_batch = LastBatch()

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from acktr.common.vector import Environments, Step
+from acktr.errors import InputError
 
 Factory = Callable[[], gym.Env[Any, Any]]
 
@@ -28,10 +29,16 @@ class GymnasiumEnvironments(Environments):
     @classmethod
     def from_factory(cls, factory: Factory, seeds: Sequence[int], backend: str, owned: bool = True) -> Self:
         """In this process, or in workers that get the factory through cloudpickle."""
-        factories, mode = [factory] * len(seeds), AutoresetMode.SAME_STEP
+        # An automatic reset would overwrite the last observation of an environment that reuses its array.
+        factories, mode = [factory] * len(seeds), AutoresetMode.DISABLED
         if backend == "workers":  # spawned, because a fork of a process that runs TensorFlow can deadlock
             return cls(AsyncVectorEnv(factories, context="spawn", autoreset_mode=mode), seeds, backend, owned)
-        return cls(SyncVectorEnv(factories, autoreset_mode=mode), seeds, backend, owned)
+        vector = SyncVectorEnv(factories, autoreset_mode=mode)
+        if len({id(env.unwrapped) for env in vector.envs}) < len(seeds):
+            raise InputError(
+                "The factory returns the same environment each time. Make a new one, or pass that one."
+            )
+        return cls(vector, seeds, backend, owned)
 
     def reset(self) -> np.ndarray:
         return np.array(self._vector.reset(seed=self._seed)[0])

@@ -144,6 +144,11 @@ def test_learning_goes_on_after_a_load_and_in_the_same_folder(tmp_path, monkeypa
     assert ACKTR.load("run").steps == 3072
 
 
+def test_an_instance_keeps_the_batch_size():
+    for agent in (ACKTR(gym.make("Pendulum-v1")), ACKTR.load(FORMAT_1 / "run", env=gym.make("Pendulum-v1"))):
+        assert (agent.settings.num_envs, agent.settings.rollout_steps) == (1, 512)
+
+
 def test_a_run_folder_of_format_1_opens_whole(tmp_path):
     agent, expected = ACKTR.load(FORMAT_1 / "run"), json.loads((FORMAT_1 / "actions.json").read_text())
     np.testing.assert_allclose(agent.predict(expected["observations"]), expected["actions"], atol=1e-6)

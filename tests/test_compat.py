@@ -109,7 +109,7 @@ def test_what_cannot_be_honoured_is_refused_by_name():
             KfacOptimizer(async_stats=True)
         with pytest.raises(TypeError, match="no argument clip"):
             KfacOptimizer(clip=1)
-        with pytest.raises(RuntimeError, match="compute_and_apply_stats first"):
+        with pytest.raises(RuntimeError, match=r"no curvature statistics yet.*compute_and_apply_stats"):
             KfacOptimizer().apply_gradients([])
 
 

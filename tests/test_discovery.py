@@ -233,6 +233,13 @@ def test_a_variable_that_no_distribution_depends_on_is_named():
     assert message.startswith("critic has a gradient, but no returned distribution depends on it")
 
 
+def test_a_learned_std_of_a_fixed_gaussian_is_named():
+    w = weights(3, 2, name="w")
+    optimizer = KfacOptimizer(lambda x: (0.0, [Gaussian((x @ w)[:, 0], tf.exp(x @ w)[:, 1])]), [w])
+    with pytest.warns(CurvatureWarning, match="w feeds the std of a Gaussian"):
+        optimizer.build(normal(6, 3))
+
+
 def test_tags_give_opaque_layers_the_blocks_that_discovery_would():
     shapes = {"kernel": (2, 2, 2, 3), "bias": (3,), "scale": (3,), "shift": (3,), "w": (3, 2), "b": (2,)}
     variables = kernel, bias, scale, shift, w, b = [

@@ -50,7 +50,7 @@ def test_masked_and_infinite_logits_stay_finite():
 
 
 def test_a_class_out_of_range_is_not_silently_certain():
-    assert np.isnan(Categorical([[0.0, 1.0]]).log_prob([2])).all()
+    assert Categorical([[0.0, 1.0]]).log_prob([2]) <= -1e9
 
 
 def test_predictions_are_counted_over_all_leading_axes():

@@ -101,6 +101,12 @@ def test_workers_agree_with_serial_stepping_and_load_no_tensorflow():
         assert workers.step(np.array([0])).rewards == 0
 
 
+def test_a_factory_that_repeats_one_instance_is_refused():
+    env = toy_envs.Counter()
+    with pytest.raises(InputError, match="same environment each time"):
+        opened(lambda: env)
+
+
 def test_a_re_registered_id_leaves_the_fast_back_end(monkeypatch):
     changed = dataclasses.replace(gym.spec("Hopper-v5"), kwargs={"ctrl_cost_weight": 1.0})
     monkeypatch.setitem(gym.registry, "Hopper-v5", changed)
@@ -127,7 +133,7 @@ def test_each_spelling_of_a_game_has_its_own_sticky_actions(name, sticky, monkey
 
 
 def test_ale_and_gymnasium_agree_on_a_first_step():
-    # They draw the number of no-ops differently, so Gymnasium's game is given ale-py's.
+    # They draw the no-ops differently, so Gymnasium's game is given ale-py's start.
     with (
         opened("BreakoutNoFrameskip-v4", count=1) as games,
         Task("BreakoutNoFrameskip-v4").make_env() as game,
@@ -137,9 +143,8 @@ def test_ale_and_gymnasium_agree_on_a_first_step():
         assert not start[0, :3].any()
         assert not own_start[:3].any()
         game.unwrapped.reset()
-        for _ in range(frames["episode_frame_number"][0] - 1):
-            game.unwrapped.step(NOOP)
-        game.unwrapped.step(FIRE)
+        for action in [FIRE] + [NOOP] * (frames["episode_frame_number"][0] - 1):
+            game.unwrapped.step(action)
         for action in (2, 2, 3, 0):
             np.testing.assert_array_equal(
                 games._games.step(np.array([action]))[0][0, -1], game.step(action)[0][-1]

@@ -123,9 +123,7 @@ def test_the_measured_trust_region_holds_the_real_kl():
 def test_schedules_and_assignment():
     loss_fn, variables, batch = classifier()
     rate, bound = keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5), tf.Variable(1e-4)
-    optimizer = KfacOptimizer(
-        loss_fn, variables, rate, bound, lambda step: 0.1 / tf.cast(step + 1, tf.float32)
-    )
+    optimizer = KfacOptimizer(loss_fn, variables, rate, bound, lambda step: 0.1 / (step + 1))
     assert float(optimizer.step(*batch).kl) == pytest.approx(1e-4)
     bound.assign(1e-5)
     assert float(optimizer.step(*batch).kl) == pytest.approx(1e-5)
@@ -153,7 +151,7 @@ def test_a_padded_batch_gives_the_unpadded_step():
     def padded(optimizer, *_):
         def step(x, y):
             weights = np.r_[np.zeros(3), np.ones(len(y))]
-            optimizer.step(tf.concat([100 * x[:3], x], 0), tf.concat([y[:3], y], 0), weights)
+            optimizer.step(tf.concat([100 * x[:3], x], 0), np.r_[-1, -100, 0, y], weights)
 
         return step
 
@@ -180,6 +178,40 @@ def test_padded_time_steps_are_left_out_of_the_factors(layout):
     rows = x.numpy()[mask.numpy() > 0]
     np.testing.assert_allclose(a.total, rows.T @ rows)
     assert a.count == g.count == 7
+
+
+def test_each_head_gives_its_own_layers_their_weights():
+    rng = np.random.default_rng(0)
+    actor, critic, x = variable(rng, 3, 2), variable(rng, 3, 1), variable(rng, 4, 3) + 0
+
+    def loss_fn(x):
+        return 0.0, [Categorical(x @ actor), Gaussian(x @ critic, weights=[2, 0, 1, 0])]
+
+    (for_actor, _), (for_critic, _) = KfacOptimizer(loss_fn, [actor, critic]).compute_statistics(x)
+    rows = x.numpy()
+    np.testing.assert_allclose(for_actor.total, rows.T @ rows)
+    np.testing.assert_allclose(for_critic.total, rows[[0, 0, 2]].T @ rows[[0, 0, 2]])
+
+
+def test_code_that_needs_a_known_batch_size_may_vary_it():
+    w = tf.Variable(tf.ones([2, 1]))
+
+    def loss_fn(x):
+        value = Gaussian(tf.squeeze(tf.reshape(x, [x.shape[0], -1]) @ w))
+        return -tf.reduce_mean(value.log_prob(tf.zeros(x.shape[0]))), [value]
+
+    optimizer = KfacOptimizer(loss_fn, [w])
+    losses = [float(optimizer.step(tf.ones([size, 2])).loss) for size in (6, 4, 1)]
+    assert losses[0] > losses[1] > losses[2]
+
+
+def test_a_kl_that_cannot_be_measured_is_refused():
+    loss_fn, variables, (x, y) = classifier()
+    with pytest.raises(ValueError, match="Turn off dropout"):
+        KfacOptimizer(lambda x, y: loss_fn(tf.nn.dropout(x, 0.5), y), variables, measure_kl=True).step(x, y)
+    optimizer = estimated(loss_fn, variables, (x, y), measure_kl=True)
+    with pytest.raises(RuntimeError, match="pass batch="):  # the graph would keep this batch for ever
+        tf.function(lambda: optimizer.apply_gradients(zip(variables, variables, strict=True)))()
 
 
 def test_masked_logits_give_finite_steps():
@@ -246,6 +278,8 @@ def test_precond_updates_take_none_subsets_and_any_order():
     with pytest.raises(RuntimeError, match="no curvature statistics yet"):
         optimizer.getKfacPrecondUpdates(gradient, variables)
     optimizer.build(*batch)
+    with pytest.raises(RuntimeError, match="no curvature statistics yet"):
+        optimizer.apply_gradients(zip(gradient, variables, strict=True))
     with pytest.raises(tf.errors.InvalidArgumentError, match="no curvature statistics yet"):
         tf.function(optimizer.multiply)(gradient)
 

@@ -29,7 +29,7 @@ def problem(**options):
 
 @pytest.mark.parametrize(
     ("split", "in_function", "in_parts", "measure_kl"),
-    [(5, True, False, True), (5, False, False, False), (6, True, True, False)],
+    [(5, True, False, True), (5, False, False, False), (6, True, True, True)],
 )
 def test_two_devices_give_the_step_of_one_on_the_joined_batch(split, in_function, in_parts, measure_kl):
     alone, _, expected = problem(measure_kl=measure_kl)

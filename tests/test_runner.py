@@ -42,7 +42,9 @@ def test_a_termination_ends_the_return():
 def test_a_time_limit_bootstraps_from_the_true_last_observation():
     last = 3 + 130 / 2
     expected = [3 + (3 + last / 2) / 2, 3 + last / 2, last]
-    np.testing.assert_allclose(counter_rollout(lambda: Counter(truncate=True)).returns[:6], expected * 2)
+    np.testing.assert_allclose(
+        counter_rollout(lambda: Counter(truncate=True, reuses=True)).returns[:6], expected * 2
+    )
 
 
 @pytest.mark.parametrize("mode", gym.vector.AutoresetMode)

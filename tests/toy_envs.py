@@ -13,18 +13,25 @@ class Counter(gym.Env):
     observation_space = spaces.Box(0, np.inf, (1,))
     action_space = spaces.Discrete(2)
 
-    def __init__(self, length=3, truncate=False):
-        self.length, self.truncate = length, truncate
+    def __init__(self, length=3, truncate=False, reuses=False):
+        self.length, self.truncate, self.reuses = length, truncate, reuses
+        self.state = np.float32([0])
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.t = 0
-        return np.float32([0]), {}
+        self.state[:] = 0
+        return self.state.copy(), {}
 
     def step(self, action):
-        self.t += 1
-        ended = self.t == self.length
-        return np.float32([self.t]), 3.0, ended and not self.truncate, ended and self.truncate, {}
+        self.state += 1
+        ended = self.state.item() == self.length
+        return (
+            self.state if self.reuses else self.state.copy(),
+            3.0,
+            ended and not self.truncate,
+            ended and self.truncate,
+            {},
+        )
 
 
 class Echo(gym.Env):

@@ -11,7 +11,7 @@ from acktr.curvature.blocks import BlockOptions, FactoredBlock
 from acktr.curvature.descent import ColdStart, Descent, is_sound
 from acktr.curvature.discovery import Discovery
 from acktr.curvature.estimator import Passes
-from acktr.curvature.fisher import Fisher, Statistics
+from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics
 from acktr.curvature.recipe import DEFAULT_MAX_FACTOR_SIZE, Recipe
 from acktr.curvature.tracing import GraphFunction
 from acktr.curvature.variables import Variables
@@ -19,6 +19,7 @@ from acktr.kfac_utils import Vectors, dims
 
 __all__ = ["KfacOptimizer"]
 
+_NO_STATISTICS = f"{NO_STATISTICS}, with compute_and_apply_stats."
 _ASYNC_SPELLINGS = ("async", "async_", "async_eigen_decomp")
 
 
@@ -131,7 +132,7 @@ class KfacOptimizer:
                     recipe, by_variable=dict.fromkeys(_single_location(found), "channel_factored")
                 )
                 found = recipe.discover([loss_sampled])
-            self._fisher = Fisher(recipe, found, with_gradient=found.unreached)
+            self._fisher = Fisher(recipe, found, unmodelled=found.unreached)
             self._publish()
             size = _batch_size(found)
             # N times the gradient of a mean is on the scale of one example.
@@ -160,6 +161,7 @@ class KfacOptimizer:
         """Whitened and clipped gradients, from the statistics as they are when these are run."""
 
         def precondition(gradients: Vectors) -> Vectors:
+            tf.debugging.Assert(self._fisher.updates > 0, [_NO_STATISTICS])
             self._fisher.refresh()
             updates, vFv, _ = self._descent.whiten_and_clip(self._fisher, gradients)
             self.vFv.assign(tf.cast(vFv, tf.float32))
@@ -203,7 +205,7 @@ class KfacOptimizer:
 
     def _arrange(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Vectors:
         if self._update_stats is None:
-            raise RuntimeError("There are no curvature statistics yet. Call compute_and_apply_stats first.")
+            raise RuntimeError(_NO_STATISTICS)
         return self._variables.arrange(grads_and_vars)
 
     def _publish(self) -> None:
@@ -242,8 +244,8 @@ def _single_location(found: Discovery) -> list[int]:
 
 
 def _batch_size(found: Discovery) -> Any:
-    """The rows of the last layer's output, as baselines assumes one row per example."""
-    outputs = [use.outputs for uses in found.layers.values() for use in uses if use.kind != "opaque"]
-    if not outputs:
+    """The examples of the last layer. As in baselines, the loss is taken to be a mean over those."""
+    uses = [use for uses in found.layers.values() for use in uses if use.kind != "opaque"]
+    if not uses:
         raise ValueError("No layer was found in loss_sampled, so its batch size is unknown.")
-    return dims(outputs[-1])[0]
+    return dims(uses[-1].output_rows(uses[-1].outputs))[0]

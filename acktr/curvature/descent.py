@@ -30,7 +30,9 @@ class StepInfo(NamedTuple):
     vFv: tf.Tensor  # before the clip
     kl: tf.Tensor  # measured with `measure_kl`, else predicted: scale² · vFv / 2
     scale: tf.Tensor  # what the trust region multiplied the step by
-    skipped: tf.Tensor  # the weights did not move, because something was not finite
+    skipped: (
+        tf.Tensor
+    )  # the weights did not move, because something was not finite or the bound would not hold
 
 
 class Proposal(NamedTuple):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from acktr.curvature.graph import ancestors
 from acktr.curvature.layers import Activity, Layer, Rows, Use
 from acktr.distributions import Distribution
 from acktr.kfac_utils import dims
@@ -19,7 +20,7 @@ class Passes(NamedTuple):
     starts: list[tuple[list[tf.Tensor], list[tf.Tensor]]]  # each pass: tensors, and the vectors v at them
     examples: tf.Tensor  # N
     batch_size: tf.Tensor | int
-    weights: tf.Tensor | None = None  # one per prediction
+    predictions: Sequence[Distribution] = ()
 
 
 def plan_passes(predictions: Sequence[Distribution], mode: str, seed: tf.Tensor) -> Passes:
@@ -40,8 +41,7 @@ def plan_passes(predictions: Sequence[Distribution], mode: str, seed: tf.Tensor)
                 starts.append(([], []))
             starts[-1][0].extend(prediction.parameters)
             starts[-1][1].extend(tf.stop_gradient(tf.math.multiply_no_nan(v, scale)) for v in vectors)
-    weights = next((p.weights for p in predictions if p.weights is not None), None)
-    return Passes(starts, examples, [*first.batch_shape, 1][0], weights)
+    return Passes(starts, examples, [*first.batch_shape, 1][0], predictions)
 
 
 def _vectors(prediction: Distribution, mode: str, seed: tf.Tensor) -> list[list[tf.Tensor]]:
@@ -73,12 +73,17 @@ def backpropagate(passes: Passes, layers: Mapping[Layer, Sequence[Use]], dtype: 
         use: tf.cast(tf.stack([use.output_rows(found[index]) for found in by_pass]), dtype)
         for index, use in enumerate(uses)
     }
+    weighted = any(prediction.weights is not None for prediction in passes.predictions)
+    heads = [(ancestors(p.parameters), p.weights) for p in passes.predictions] if weighted else []
+
+    def rows(layer: Layer, use: Use) -> Rows:
+        """A use has the weights of the first distribution that it feeds."""
+        weights = next((w for ops, w in heads if use.kind != "opaque" and use.outputs.op in ops), None)
+        return Rows(layer, use, gradients[use], _row_weights(gradients[use], weights))
+
+    examples = tf.cast(passes.examples, dtype)
     return [
-        Activity(
-            [Rows(layer, use, gradients[use], _row_weights(gradients[use], passes.weights)) for use in own],
-            tf.cast(passes.examples, dtype),
-            passes.batch_size,
-        )
+        Activity([rows(layer, use) for use in own], examples, passes.batch_size)
         for layer, own in layers.items()
     ]
 

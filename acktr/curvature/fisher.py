@@ -18,15 +18,16 @@ from acktr.errors import CurvatureWarning
 from acktr.kfac_utils import Moment, Vectors
 
 Statistics = list[list[Moment]]  # for each block, one moment per average
+NO_STATISTICS = "There are no curvature statistics yet. Update them from a batch first"
 
 
 class Fisher(tf.Module):
     """A block for each layer, and the queues that keep their decompositions up to date."""
 
-    def __init__(self, recipe: Recipe, found: Discovery, with_gradient: Collection[int]) -> None:
+    def __init__(self, recipe: Recipe, found: Discovery, unmodelled: Collection[int]) -> None:
         super().__init__()
         self._recipe = recipe
-        _warn_of_fallbacks(recipe, found, with_gradient)
+        _warn_of_fallbacks(recipe, found, unmodelled)
         self.blocks = [recipe.block(layer) for layer in found.layers]
         by_schedule = defaultdict(list)
         for block in self.blocks:
@@ -126,16 +127,17 @@ def _memory(variables: Iterable[tf.Variable]) -> str:
     return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
 
 
-def _warn_of_fallbacks(recipe: Recipe, found: Discovery, with_gradient: Collection[int]) -> None:
-    names = recipe.variables.names
-    messages = {
-        index: f"{names[index]} gets a diagonal block: {reason}." for index, reason in found.unseen.items()
-    } | {
-        index: f"{names[index]} has a gradient, but no returned distribution depends on it, so its curvature "
-        "is only the damping. Return the distribution that it feeds from the loss function."
-        for index in found.unreached
-        if index in with_gradient
-    }
-    for index, message in messages.items():
-        if index not in recipe.by_variable and not (index in found.unseen and "opaque" in recipe.by_kind):
-            warnings.warn(message, CurvatureWarning, stacklevel=2)
+def _warn_of_fallbacks(recipe: Recipe, found: Discovery, unmodelled: Collection[int]) -> None:
+    """A variable whose block the user chose needs no warning."""
+    unseen = {} if "opaque" in recipe.by_kind else found.unseen
+    problems = {index: f"gets a diagonal block: {reason}." for index, reason in unseen.items()}
+    for index in unmodelled:
+        problems[index] = (
+            "has a gradient, but no returned distribution depends on it, so its curvature is only the "
+            "damping. Return the distribution that it feeds from the loss function."
+            if index in found.unreached
+            else "feeds the std of a Gaussian, which the curvature takes as fixed. Use DiagGaussian."
+        )
+    for index, problem in problems.items():
+        if index not in recipe.by_variable:
+            warnings.warn(f"{recipe.variables.names[index]} {problem}", CurvatureWarning, stacklevel=2)

@@ -36,16 +36,9 @@ class Paths:
         self._sources = [_source(self.graph, variable) for variable in variables]
         self._shapes = [tuple(variable.shape) for variable in variables]
         self._consumers: dict[str, list[tuple[tf.Operation, int]]] = defaultdict(list)
-        pending = list({output.op: None for output in outputs})
-        seen = set(pending)
-        while pending:
-            op = pending.pop()
-            for slot, tensor in enumerate(op.inputs):
-                if op.type not in _NO_GRADIENT and _differentiable(tensor):
-                    self._consumers[tensor.name].append((op, slot))
-                    if tensor.op not in seen:
-                        seen.add(tensor.op)
-                        pending.append(tensor.op)
+        for op in ancestors(outputs):
+            for slot, tensor in _gradient_inputs(op):
+                self._consumers[tensor.name].append((op, slot))
         self._outputs = {output.name for output in outputs}
         self.order = {op: index for index, op in enumerate(self.graph.get_operations())}
         self._weights_only = self._find_weights_only()
@@ -93,6 +86,23 @@ class Paths:
             if weights_only and (inputs or op.outputs[0].dtype.is_floating):
                 found.add(op)
         return found
+
+
+def ancestors(tensors: Sequence[tf.Tensor]) -> dict[tf.Operation, None]:
+    """The ops that gradients can reach from the tensors, as a set in a repeatable order."""
+    found = dict.fromkeys(tensor.op for tensor in tensors)
+    pending = list(found)
+    while pending:
+        for _, tensor in _gradient_inputs(pending.pop()):
+            if tensor.op not in found:
+                found[tensor.op] = None
+                pending.append(tensor.op)
+    return found
+
+
+def _gradient_inputs(op: tf.Operation) -> list[tuple[int, tf.Tensor]]:
+    inputs = () if op.type in _NO_GRADIENT else op.inputs
+    return [(slot, tensor) for slot, tensor in enumerate(inputs) if _differentiable(tensor)]
 
 
 def _source(graph: tf.Graph, variable: tf.Variable) -> tf.Tensor:

@@ -17,7 +17,7 @@ class Hyperparameter(tf.Module):
         super().__init__(name)
         self._dtype = dtype
         if callable(value):
-            self._read = lambda: value(tf.convert_to_tensor(steps))
+            self._read = lambda: value(tf.cast(steps, dtype))
         elif hasattr(value, "assign"):
             self._read = lambda: value
         else:

@@ -15,6 +15,10 @@ from acktr.curvature.tracing import GraphFunction, LossFunction, Trace, Tracer
 from acktr.kfac_utils import Vector, dims, scaled
 
 Batch = Sequence[Any]
+_NOISY_PREDICTIONS = (
+    "measure_kl needs the same predictions each time that the loss runs on a batch. "
+    "Turn off dropout and other noise, or measure_kl."
+)
 
 
 class Observation(NamedTuple):
@@ -28,17 +32,23 @@ class Observation(NamedTuple):
 
 class Survey(NamedTuple):
     found: Discovery
-    with_gradient: list[int]
+    unmodelled: list[int]  # variables with a gradient by a way that the Fisher does not cover
 
 
 class Observer:
     """`survey` and `check` run on their own. The other methods build ops in the current function's graph."""
 
     def __init__(
-        self, loss_fn: LossFunction, recipe: Recipe, mode: str, subsample: int | None, seed: int
+        self,
+        loss_fn: LossFunction,
+        recipe: Recipe,
+        mode: str,
+        subsample: int | None,
+        seed: int,
+        measures_kl: bool,
     ) -> None:
         self._trace = Tracer(loss_fn)
-        self._recipe, self._mode, self._subsample = recipe, mode, subsample
+        self._recipe, self._mode, self._subsample, self._measures_kl = recipe, mode, subsample, measures_kl
         self._stream = int(np.random.default_rng(seed).integers(2**30))
         self._survey: Survey | None = None
         self._check = GraphFunction(self._trace_check)
@@ -54,7 +64,7 @@ class Observer:
         return self._survey
 
     def check(self, batch: Batch) -> None:
-        """Raises unless the layers that were found reproduce the gradient on this batch."""
+        """Raises unless, on this batch, the layers reproduce the gradient and the KL can be measured."""
         try:
             self._check(batch)
         except tf.errors.InvalidArgumentError as error:
@@ -79,27 +89,38 @@ class Observer:
 
     def kl_from_now(self, batch: Batch) -> Callable[[], tf.Tensor]:
         """A function that measures the mean KL from the present predictions to those when it is called."""
-        before, dtype = self._trace(batch).predictions, self._recipe.options.dtype
+        before = self._trace(batch)
+        return lambda: self._kl(before, self._trace(batch))
 
-        def measure() -> tf.Tensor:
-            pairs = zip(before, self._trace(batch).predictions, strict=True)
-            return sum(tf.cast(old.coefficient * old.average(old.kl(new)), dtype) for old, new in pairs)
-
-        return measure
+    def _kl(self, before: Trace, after: Trace) -> tf.Tensor:
+        pairs, dtype = zip(before.predictions, after.predictions, strict=True), self._recipe.options.dtype
+        return sum(tf.cast(old.coefficient * old.average(old.kl(new)), dtype) for old, new in pairs)
 
     def _trace_check(self, batch: Batch) -> None:
         seed, variables = self._stateless_seed(0), self._recipe.variables
-        trace = self._trace(self._sample(batch, seed))
+        batch = self._sample(batch, seed)
+        trace = self._trace(batch)
         found = self._recipe.discover(trace.outputs, trace.tags)
-        unreached = [variables.values[index] for index in found.unreached]
-        gradients = tf.gradients(trace.loss, unreached) if unreached else []
-        self._survey = Survey(
-            found, [i for i, g in zip(found.unreached, gradients, strict=True) if g is not None]
+        constants = [tensor for prediction in trace.predictions for tensor in prediction.constants]
+        unmodelled = self._feeding([trace.loss], found.unreached) | self._feeding(
+            constants, range(len(variables))
         )
-        passes = plan_passes(
-            trace.predictions, "curvature_prop", seed
-        )  # a single pass that reaches every head
+        self._survey = Survey(found, sorted(unmodelled))
+
+        passes = plan_passes(trace.predictions, "curvature_prop", seed)  # one pass that reaches every head
         check_layers(passes, found.layers, variables.values, variables.dtype)
+        if self._measures_kl:
+            noise = self._kl(trace, self._trace(batch))
+            tf.debugging.Assert((noise < 1e-6) | ~tf.math.is_finite(noise), [_NOISY_PREDICTIONS])
+
+    def _feeding(self, tensors: Sequence[tf.Tensor], candidates: Sequence[int]) -> set[int]:
+        """Those of the candidate variables that get a gradient from the tensors."""
+        if not (tensors and candidates):
+            return set()
+        gradients = tf.gradients(
+            list(tensors), [self._recipe.variables.values[index] for index in candidates]
+        )
+        return {index for index, gradient in zip(candidates, gradients, strict=True) if gradient is not None}
 
     def _stateless_seed(self, update: tf.Variable | int) -> tf.Tensor:
         """Distributions add their own number to the second entry."""
@@ -120,3 +141,29 @@ class Observer:
         return tf.nest.map_structure(
             lambda item: tf.gather(item, chosen) if tf.is_tensor(item) and item.shape.rank else item, batch
         )
+
+
+class LastBatch:
+    """Each replica's latest batch, for as long as it can be used: in the graph in which it was given."""
+
+    def __init__(self) -> None:
+        self._given: dict[int, tuple[Batch, tf.Graph | None]] = {}
+
+    def remember(self, batch: Batch) -> None:
+        self._given[replicas.replica_id()] = batch, _graphs()[0]
+
+    def recall(self) -> Batch:
+        batch, graph = self._given.get(replicas.replica_id(), (None, None))
+        if batch is None or graph not in _graphs():
+            raise RuntimeError(
+                "measure_kl needs a batch: pass batch=, or call update_statistics in the same function."
+            )
+        return batch
+
+
+def _graphs() -> list[tf.Graph | None]:
+    """The graph being built and those around it, or None alone in eager code."""
+    graphs = [None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()]
+    while outer := getattr(graphs[-1], "outer_graph", None):
+        graphs.append(outer)
+    return graphs

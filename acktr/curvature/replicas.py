@@ -12,8 +12,10 @@ def in_replica() -> bool:
     return bool(tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context())
 
 
-def replica_id() -> tf.Tensor | int:
-    return tf.distribute.get_replica_context().replica_id_in_sync_group if in_replica() else 0
+def replica_id() -> int:
+    if not in_replica():
+        return 0
+    return int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
 
 
 def once(function: Callable[..., T], summed: Any = (), joined: Any = ()) -> T:

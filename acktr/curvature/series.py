@@ -82,13 +82,17 @@ class Series(Block):
         inputs = [rows.weighted_inputs() for rows in activity.uses]
         a, row_count = tf.concat([a for a, _ in inputs], axis=1), sum(count for _, count in inputs)
         g = tf.concat([rows.gradients for rows in activity.uses], axis=2)
-        sequences = tf.cast(dims(a)[0], a.dtype)
+        weights = [
+            tf.ones(dims(r.gradients)[1:3], a.dtype) if r.weights is None else r.weights
+            for r in activity.uses
+        ]
+        sequences = tf.reduce_sum(tf.reduce_max(tf.concat(weights, axis=1), axis=1))
         return [
             Moment(sum_of_products(a, a), row_count),
             Moment(sum_of_products(a[:, 1:], a[:, :-1]), row_count),
             Moment(sum_of_products(g, g), activity.examples),
             Moment(sum_of_products(g[:, :, 1:], g[:, :, :-1]), activity.examples),
-            Moment(sequences * tf.cast(dims(a)[1], a.dtype), sequences),
+            Moment(row_count, sequences),  # T, without padding
         ]
 
     def multiply(self, matrix: tf.Tensor, power: float) -> tf.Tensor:

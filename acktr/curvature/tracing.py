@@ -74,16 +74,30 @@ def _inlining(inline: bool) -> Iterator[None]:
 
 
 class GraphFunction:
-    """A `tf.function` that stays a graph under `run_functions_eagerly`, as discovery needs one."""
+    """A `tf.function` that stays a graph under `run_functions_eagerly`, as discovery needs one.
+
+    One trace serves all batch sizes after the first. Code that needs a known size gets a trace for each.
+    """
 
     def __init__(self, function: Callable[..., Any], jit_compile: bool = False) -> None:
-        options = {"autograph": False, "reduce_retracing": True, "jit_compile": jit_compile or None}
+        options = {"autograph": False, "jit_compile": jit_compile or None}
         # Through a partial, TensorFlow counts retraces per instance, and does not warn of a second optimizer.
-        self._function = tf.function(functools.partial(function), **options)
+        self._function = tf.function(functools.partial(function), reduce_retracing=True, **options)
+        self._for_each_size = tf.function(functools.partial(function), **options)
 
     def __call__(self, *arguments: Any) -> Any:
         with _inlining(False):
-            return self._function(*arguments)
+            return self._attempt(lambda: self._function(*arguments))
 
     def trace(self, *arguments: Any) -> None:
-        self._function.get_concrete_function(*arguments)
+        self._attempt(lambda: self._function.get_concrete_function(*arguments))
+
+    def _attempt(self, call: Callable[[], Any]) -> Any:
+        traced_before = self._function.experimental_get_tracing_count() > 0
+        try:
+            return call()
+        except (TypeError, ValueError):  # from tracing; a running graph raises OpError
+            if not traced_before or self._function is self._for_each_size:
+                raise
+        self._function = self._for_each_size
+        return call()
