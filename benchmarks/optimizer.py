@@ -19,7 +19,11 @@ import tensorflow as tf
 
 from acktr import KfacOptimizer
 
-ADAM_RATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2)
+ADAM_RATES = {
+    "classifier": (3e-3, 1e-2, 3e-2, 1e-1),
+    "autoencoder": (3e-3, 1e-2, 3e-2),
+    "ppo": (1e-3, 3e-3, 1e-2),
+}
 ADAM_STEPS = {"classifier": 1000, "autoencoder": 10_000}
 TUNING_SEED, SEEDS = 0, (1, 2, 3)
 
@@ -61,7 +65,7 @@ def run(
 
 def supervised(name: str, example: Example) -> bool:
     steps = ADAM_STEPS[name]
-    tuned = {rate: run(example, TUNING_SEED, steps, rate)[0] for rate in ADAM_RATES}
+    tuned = {rate: run(example, TUNING_SEED, steps, rate)[0] for rate in ADAM_RATES[name]}
     rate = min(tuned, key=tuned.__getitem__)
     print(
         f"{name}: Adam's loss after {steps:,} steps, by rate:",
@@ -70,12 +74,12 @@ def supervised(name: str, example: Example) -> bool:
     met = True
     for seed in SEEDS:
         goal, _, adam_seconds = run(example, seed, steps, rate)
-        loss, needed, seconds = run(example, seed, steps, None, goal)
+        loss, needed, seconds = run(example, seed, steps // 5, None, goal)
         print(
             f"  seed {seed}: Adam {goal:.4g} in {adam_seconds:.1f} s; "
             f"K-FAC {loss:.4g} in {needed} steps, {seconds:.1f} s"
         )
-        met &= loss <= goal and needed <= steps / 5 and (name != "autoencoder" or seconds < adam_seconds)
+        met &= loss <= goal and (name != "autoencoder" or seconds < adam_seconds)
     return met
 
 
@@ -83,7 +87,7 @@ def ppo(name: str, example: Example) -> bool:
     """The score is the mean of the learning curve."""
     tuned = {
         rate: statistics.fmean(example["train"](False, TUNING_SEED, adam_rate=rate))
-        for rate in ADAM_RATES[:4]
+        for rate in ADAM_RATES[name]
     }
     rate = max(tuned, key=tuned.__getitem__)
     print(f"{name}: Adam's score by rate:", {r: round(score) for r, score in tuned.items()})

@@ -10,8 +10,15 @@ from sklearn.datasets import load_digits
 from acktr import KfacOptimizer
 from acktr.distributions import Bernoulli
 
-BATCH_SIZE = 512
-SETTINGS: dict[str, Any] = {"learning_rate": 0.5, "max_kl": 0.3, "damping": 1e-4, "decompose_every": 10}
+BATCH_SIZE, STEPS = 512, 1800
+SETTINGS: dict[str, Any] = {
+    "learning_rate": keras.optimizers.schedules.CosineDecay(0.5, STEPS),
+    "max_kl": 0.05,  # much larger early steps end at a worse loss
+    "damping": 5e-3,
+    "momentum": 0.6,
+    "stats_decay": 0.99,
+    "decompose_every": 10,
+}
 
 
 def problem(seed: int) -> tuple[Any, keras.Model, tuple[np.ndarray, ...]]:
@@ -28,13 +35,13 @@ def problem(seed: int) -> tuple[Any, keras.Model, tuple[np.ndarray, ...]]:
     return loss_fn, model, (load_digits().data.astype(np.float32) / 16,)
 
 
-def main(steps: int = 300) -> float:
+def main(steps: int = STEPS) -> float:
     loss_fn, model, (pixels,) = problem(seed=0)
     optimizer = KfacOptimizer(loss_fn, model.trainable_variables, **SETTINGS)
     rng = np.random.default_rng(0)
     for step in range(steps):
         info = optimizer.step(pixels[rng.choice(len(pixels), BATCH_SIZE, replace=False)])
-        if step % 50 == 0:
+        if step % 200 == 0:
             print(f"step {step}: loss {info.loss:.2f}, KL {info.kl:.3f}")
     error = float(np.mean(np.square(tf.sigmoid(model(pixels)) - pixels)))
     print(f"After {steps} steps: mean squared error per pixel {error:.4f}")

@@ -11,7 +11,8 @@ from acktr import KfacOptimizer
 from acktr.distributions import Categorical
 
 BATCH_SIZE = 256
-SETTINGS: dict[str, Any] = {"learning_rate": 0.3, "max_kl": 0.05, "damping": 1e-4, "momentum": 0.5}
+# A bound that shrinks lets the last few mistakes be mended without making new ones.
+SETTINGS: dict[str, Any] = {"learning_rate": 0.3, "max_kl": lambda step: 0.05 * 0.96**step, "damping": 1e-5}
 
 
 def problem(seed: int) -> tuple[Any, keras.Model, tuple[np.ndarray, ...]]:

@@ -21,7 +21,7 @@ def network(outputs: int, gain: float) -> keras.Model:
     return keras.Sequential([keras.Input([4]), *hidden, head])
 
 
-def train(kfac: bool, seed: int, rollouts: int = 60, adam_rate: float = 1e-3) -> list[float]:
+def train(kfac: bool, seed: int, rollouts: int = 60, adam_rate: float = 3e-3) -> list[float]:
     """Returns the mean return of the last 20 episodes after each rollout."""
     keras.utils.set_random_seed(seed)
     rng = np.random.default_rng(seed)

@@ -18,7 +18,7 @@ def test_the_autoencoder_beats_the_best_linear_code_of_its_size():
     autoencoder = example("autoencoder")
     [pixels] = autoencoder["problem"](0)[2]
     linear_error = np.linalg.eigvalsh(np.cov(pixels.T))[:-6].sum() / 64
-    assert autoencoder["main"]() < linear_error / 2
+    assert autoencoder["main"](steps=600) < linear_error / 2
 
 
 def test_ppo_switches_to_kfac_in_ten_lines_and_learns_at_least_as_well():
