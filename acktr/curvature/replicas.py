@@ -28,9 +28,13 @@ def once(function: Callable[..., T], summed: Any = (), joined: Any = ()) -> T:
             return None if values is None else strategy.reduce("SUM", values, axis=None)
 
         def concatenate(values: Any) -> Any:
-            first = strategy.experimental_local_results(values)[0]
-            differs = isinstance(values, tf.distribute.DistributedValues) and first.shape.rank
-            return strategy.gather(values, axis=0) if differs else first
+            # Not strategy.gather, whose collective op keeps the shape that it first saw.
+            parts = strategy.experimental_local_results(values)
+            if not (isinstance(values, tf.distribute.DistributedValues) and parts[0].shape.rank):
+                return parts[0]
+            if len(parts) < strategy.num_replicas_in_sync:
+                raise ValueError("measure_kl needs all replicas on one machine.")
+            return tf.concat(parts, axis=0)
 
         return function(tf.nest.map_structure(add, summed), tf.nest.map_structure(concatenate, joined))
 
