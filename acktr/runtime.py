@@ -14,9 +14,8 @@ def load_tensorflow() -> None:
     if platform.machine() in ("x86_64", "AMD64"):
         # Off by default on older processors, where it still halves the time of a convolution's gradient.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    if "TF_CPP_MIN_LOG_LEVEL" in os.environ:
+    if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
         return
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     # The C++ libraries write some notices before they read the log level.
     standard_error = os.dup(2)
     try:
