@@ -1,0 +1,233 @@
+"""Logs become the right curves, and curves the right figures."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from acktr.errors import InputError
+from acktr.runs.curves import MAX_FILE_MIB, read_groups
+from acktr.runs.plots import diagnostics_figure, learning_figure, plot
+
+PROGRESS = """eprewmean,total_timesteps,kl,max_kl,policy_entropy,explained_variance,time,scale,eval_return
+nan,100,0.02,0.03,1.5,-9,10,0.5,nan
+2,200,0.01,0.02,1.0,0.5,11,0.25,nan
+4,400,0.005,0.01,0.5,0.75,13,0.125,9
+"""
+
+
+def monitor(*episodes, env="Hopper-v5", t_start=1000):
+    rows = "".join(",".join(map(str, episode)) + "\n" for episode in episodes)
+    return f"#{json.dumps({'t_start': t_start, 'env_id': env})}\nr,l,t\n{rows}"
+
+
+MONITOR = monitor((1, 7, 11), (3, 7, 11), (5, 7, 12), (7, 7, 13))
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+def our_run(folder, progress=PROGRESS, episodes=MONITOR, **settings):
+    config = {"env": "Hopper-v5", "seed": 1, "max_kl": 0.03} | settings
+    write(folder / "config.toml", "".join(f"{key} = {json.dumps(value)}\n" for key, value in config.items()))
+    write(folder / "progress.csv", progress)
+    write(folder / "monitor.csv", episodes)
+    return folder
+
+
+def points(path, x="steps", window=2):
+    ((_, _, (run,)),) = read_groups([path], x, window)
+    return {name: list(zip(curve.x, curve.y, strict=True)) for name, curve in run.curves.items()}
+
+
+def labels(*paths):
+    return [(group.label, len(group.runs)) for group in read_groups(paths, "steps", 1)]
+
+
+def texts(owner):
+    return [text.get_text() for text in owner.texts]
+
+
+def test_our_episodes_sit_at_the_true_steps_even_between_rows(tmp_path):
+    curves = points(our_run(tmp_path))
+    assert curves["return"] == [(200, 2), (300, 4), (400, 6)]
+    assert curves["eval_return"] == [(400, 9)]
+    assert points(tmp_path / "monitor.csv") == curves
+    assert points(tmp_path, "time", window=100)["return"] == [(11, 2), (12, 3), (13, 4)]
+
+
+def test_a_real_run_folder():
+    curves = points(Path(__file__).parent / "data/formats/1/run", window=100)
+    assert curves["return"] == [(1024, pytest.approx(-1320.063))]  # the eprewmean that it logged
+    assert curves["scale"] == [(512, 0.5181416), (1024, 0.2614115)]
+
+
+def test_monitors_merge_on_their_start_times(tmp_path):
+    write(tmp_path / "0.0.monitor.csv", monitor((1, 10, 1), (5, 30, 6)))
+    write(tmp_path / "0.1.monitor.csv", monitor((3, 20, 0.5), t_start=1002))
+    write(tmp_path / "0.2.monitor.csv", "")
+    assert points(tmp_path) == {"return": [(10, 1), (30, 2), (60, 4)]}
+    assert points(tmp_path, "time") == {"return": [(1, 1), (2.5, 2), (6, 4)]}
+
+
+@pytest.mark.parametrize(
+    ("text", "x", "expected"),
+    [
+        ("eprewmean,fps,total_timesteps\nnan,50,100\n3,80,200\n", "time", {"return": [(2.5, 3)]}),
+        ("ep_reward_mean,total_timesteps\n,100\n3,200\n", "steps", {"return": [(200, 3)]}),
+        (
+            "time/time_elapsed,rollout/ep_rew_mean,time/total_timesteps,train/approx_kl,train/entropy_loss,"
+            "train/explained_variance\n1,5,64,,,\n1,6,128,0.01,-0.7,0.2\n",
+            "time",
+            {"return": [(1, 6)], "kl": [(1, 0.01)], "entropy": [(1, 0.7)], "explained": [(1, 0.2)]},
+        ),
+    ],
+    ids=["baselines", "SB2", "SB3"],
+)
+def test_other_trainers_columns(tmp_path, text, x, expected):
+    assert points(write(tmp_path / "log.csv", text), x) == expected
+
+
+def test_a_log_without_steps_gets_its_own_axis(tmp_path):
+    write(tmp_path / "progress.csv", "EVAfter,EVBefore,EpRewMean,KL\n0.9,0.1,5,0.002\n0.9,0.2,6,0.001\n")
+    assert points(tmp_path)["explained"] == [(1, 0.1), (2, 0.2)]
+    (axes,) = learning_figure(read_groups([tmp_path], "steps", 1), "steps", 1).axes
+    assert axes.get_xlabel() == "Logged updates"
+    assert axes.lines[0].get_xydata().tolist() == [[1, 5], [2, 6]]
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: "\n" + text.replace("\n", "\n \n,,\n"),
+        lambda text: text.replace(",", " , "),
+        lambda text: text.rstrip(),
+        lambda text: text + "9,7",
+        lambda text: text + "9,7,1",  # a monitor row whose time was cut short
+    ],
+)
+def test_resaved_and_half_written_files_read_the_same(tmp_path, resave):
+    resaved = our_run(tmp_path / "resaved", resave(PROGRESS), resave(MONITOR))
+    assert points(resaved) == points(our_run(tmp_path / "plain"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("progress.csv", PROGRESS.replace(",", ";").replace(".", ","), "comma-separated"),
+        ("progress.csv", PROGRESS.replace("0.5,11", "0,5,11"), "bad line 3"),
+        ("progress.csv", PROGRESS.replace("0.25", '"0,25"'), "bad line 3"),
+        ("progress.csv", PROGRESS.replace(",400,", ",150,"), "back in steps on line 4"),
+        ("progress.csv", PROGRESS.encode("utf-16"), "not UTF-8"),
+        ("monitor.csv", MONITOR.replace("}", ""), "damaged # line"),
+        ("monitor.csv", MONITOR.replace("5,7", "#N/A,7"), "bad line 5"),
+        ("config.toml", "max_kl =", "not valid TOML"),
+    ],
+    ids=["semicolons", "decimal comma", "quoted comma", "backwards", "UTF-16", "header", "#N/A", "config"],
+)
+def test_bad_files_are_named(tmp_path, name, content, cause):
+    write(our_run(tmp_path) / name, content)
+    with pytest.raises(InputError, match=f"{name} .*{cause}"):
+        plot([tmp_path], tmp_path / "out.png")
+
+
+def test_bad_requests_write_nothing(tmp_path):
+    run, out = our_run(tmp_path / "run"), tmp_path / "out.png"
+    (tmp_path / "empty").mkdir()
+    write(tmp_path / "mixed/0.monitor.csv", monitor(env="A-v0"))
+    write(tmp_path / "mixed/1.monitor.csv", monitor(env="B-v0"))
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(MAX_FILE_MIB * 2**20 + 1)
+    causes = {"absent": "not exist", "empty": "holds no", "mixed": "A-v0 and B-v0", "huge.csv": "64 MiB"}
+    for name, cause in causes.items():
+        with pytest.raises(InputError, match=f"{name} .*{cause}"):
+            plot([run, tmp_path / name], out)
+    with pytest.raises(InputError, match="window must be at least 1"):
+        plot([run], out, window=0)
+    with pytest.raises(InputError, match=r"out\.jpg .*\.png"):
+        plot([run], out.with_suffix(".jpg"))
+    with pytest.raises(InputError, match="Cannot write"):
+        plot([run], run / "config.toml/out.png")
+    assert not list(tmp_path.glob("out*"))
+
+
+def test_our_runs_group_by_settings_and_are_labelled_by_their_differences(tmp_path):
+    our_run(tmp_path / "a")
+    our_run(tmp_path / "b", seed=2, backend="serial", log_interval=10)
+    our_run(tmp_path / "deep/c", max_kl=0.01, novel=[1])
+    our_run(tmp_path / "d", env="Walker2d-v5", max_kl=0.5)
+    assert labels(tmp_path, tmp_path / "a") == [
+        ("max_kl=0.01, novel=[1]", 1),
+        ("max_kl=0.03", 2),
+        ("acktr", 1),
+    ]
+
+
+def test_other_runs_group_by_folder_name(tmp_path):
+    folders = "ppo-1 ppo_2 ppo-seed3 trpo/seed1 trpo/2 a/zoo_1 b/zoo_1 lr3e-3 lr3e-4 old/acktr-1"
+    for folder in folders.split():
+        write(tmp_path / folder / "monitor.csv", MONITOR)
+    our_run(tmp_path / "ours")
+    alone = dict.fromkeys(["a/zoo", "b/zoo", "lr3e-3", "lr3e-4", "old/acktr", "acktr"], 1)
+    assert dict(labels(tmp_path)) == {"ppo": 3, "trpo": 2, **alone}
+
+
+def test_the_mean_ends_with_the_shortest_seed(tmp_path):
+    write(tmp_path / "a-1/monitor.csv", monitor(*[(0, 10, t) for t in range(2)]))
+    write(tmp_path / "a-2/monitor.csv", monitor(*[(8, 10, t) for t in range(4)]))
+    write(tmp_path / "a-3/monitor.csv", monitor())
+    write(tmp_path / "b/monitor.csv", monitor(env="Walker2d-v5"))
+    figure = learning_figure(read_groups([tmp_path], "steps", 1), "steps", 1)
+    hopper, walker = figure.axes
+    assert [line.get_xydata().tolist() for line in hopper.lines] == [[[10, 4], [20, 4]], [[30, 8], [40, 8]]]
+    assert {*map(tuple, hopper.collections[0].get_paths()[0].vertices)} == {
+        (10, 0),
+        (10, 8),
+        (20, 0),
+        (20, 8),
+    }
+    assert texts(hopper.get_legend()) == ["a (2 seeds)"]
+    assert "Band: lowest to highest" in figure.get_supxlabel()
+    assert (walker.get_title(), texts(walker)) == ("Walker2d-v5", ["No finished episode yet"])
+
+
+def test_the_sheet_draws_kl_against_its_bound(tmp_path):
+    axes = diagnostics_figure(read_groups([our_run(tmp_path)], "steps", 1)).axes
+    assert [[line.get_ydata().tolist() for line in panel.lines] for panel in axes] == [
+        [[0.02, 0.01, 0.005], [0.03, 0.02, 0.01]],
+        [[1.5, 1, 0.5]],
+        [[-9, 0.5, 0.75]],
+        [[0.5, 0.25, 0.125]],
+    ]
+    assert axes[2].get_ylim()[0] == -1
+
+
+def test_long_diagnostics_are_averaged_and_absent_ones_say_so(tmp_path):
+    write(tmp_path / "progress.csv", "total_timesteps,kl\n" + "".join(f"{i},{i % 2}\n" for i in range(800)))
+    kl, *others = diagnostics_figure(read_groups([tmp_path], "steps", 1)).axes
+    np.testing.assert_array_equal(kl.lines[0].get_xydata(), [(x + 1.5, 0.5) for x in range(0, 800, 4)])
+    assert [texts(axes) for axes in others] == [["Not logged"]] * 3
+
+
+def test_files_written(tmp_path):
+    written = plot([our_run(tmp_path / "run")], tmp_path / "new/curves.png")
+    assert written == [tmp_path / "new/curves.png", tmp_path / "new/curves-diagnostics.png"]
+    assert all(path.read_bytes().startswith(b"\x89PNG") for path in written)
+
+
+def test_labels_stay_text_and_monitors_alone_give_no_sheet(tmp_path):
+    write(tmp_path / "_a$^$/monitor.csv", monitor((1, 1, 1), env="$_$"))  # as maths, neither would parse
+    assert plot([tmp_path], tmp_path / "out.svg") == [tmp_path / "out.svg"]
+    assert "_a$^$ (1 seed)" in (tmp_path / "out.svg").read_text()
+
+
+def test_plotting_loads_neither_tensorflow_nor_pyplot():
+    code = "import sys, acktr.runs.plots; assert not {'tensorflow', 'matplotlib.pyplot'} & {*sys.modules}"
+    subprocess.run([sys.executable, "-c", code], check=True)
