@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from acktr.agent import ACKTR
+    from acktr.agent import ACKTR, Metrics
     from acktr.kfac import KfacOptimizer
 
-__all__ = ["ACKTR", "KfacOptimizer"]
+__all__ = ["ACKTR", "KfacOptimizer", "Metrics"]
 
 # Imported on first use, so that `acktr --help` and environment workers never load TensorFlow.
-_HOMES = {"ACKTR": "acktr.agent", "KfacOptimizer": "acktr.kfac"}
+_HOMES = {"ACKTR": "acktr.agent", "KfacOptimizer": "acktr.kfac", "Metrics": "acktr.agent"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,73 +5,143 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable
+import statistics
+import warnings
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import gymnasium as gym
 import numpy as np
 
-from acktr import config, runtime
-from acktr.common.episodes import Episode
+from acktr import config, evaluation, fitting, runtime
+from acktr.acting import Actor
 from acktr.common.normalizers import RunningMoments
-from acktr.common.spaces import Actions, Observations
 from acktr.common.task import EnvLike, Task
-from acktr.errors import InputError, require_range
-from acktr.evaluation import play_episodes
+from acktr.errors import InputError, RunWarning, require_range
 from acktr.runner import Runner
-from acktr.runs import archive
+from acktr.runs import stable_baselines
 from acktr.runs.display import Display
-from acktr.runs.folder import RunFolder, find_agent, require_unused
-from acktr.runs.metrics import Reporter
-from acktr.train import Progress, kl_bound, train
+from acktr.runs.folder import RunFolder
+from acktr.runs.keeper import keeping
+from acktr.runs.metrics import Metrics, Reporter
+from acktr.runs.snapshot import Snapshot
+from acktr.schedules import Stream, kl_bound, seeds
+from acktr.train import train
 
 if TYPE_CHECKING:
     from acktr.learner import Learner
-    from acktr.policies import Behaviour
 
-__all__ = ["ACKTR"]
+__all__ = ["ACKTR", "Metrics"]
 
 PathLike = str | os.PathLike[str]
-_WEIGHTS, _ENVIRONMENTS, _ACTIONS, _CURVATURE, _PREDICTION, _EVALUATION = range(6)  # random streams
+Network = str | Callable[[Any], Any]
 
 
 class ACKTR:
     """An actor-critic agent, trained with K-FAC steps in a KL trust region.
 
     Args:
-        env: a Gymnasium id, `module:id`, a factory, an environment or a vector environment.
+        env: an id, `module:id`, `module:factory`, a factory, an environment or a vector environment.
         preset: a key of `acktr.config.PRESETS`. By default it follows the kind of environment.
-        **settings: fields of `acktr.config.Settings`, which override the preset.
+        init_from: a saved agent or a run folder, whose network, weights and normalisers a new run starts with.
+        **settings: fields of `acktr.config.Settings`, which override the preset. `network` may be a function.
     """
 
-    def __init__(self, env: EnvLike, *, preset: str | None = None, **settings: Any) -> None:
-        task = Task(env)
-        resolved = _fit(task, config.resolve(preset or _default_preset(task), settings), settings)
-        self._set_up(task.observations, task.actions, resolved, task.id, task)
-
-    def _set_up(
-        self,
-        observations: Observations,
-        actions: Actions,
-        settings: config.Settings,
-        env_id: str | None,
-        task: Task | None,
+    def __init__(
+        self, env: EnvLike, *, preset: str | None = None, init_from: PathLike | None = None, **settings: Any
     ) -> None:
+        given = fitting.by_name(settings)
+        trained = (
+            None if init_from is None else _read(Path(init_from), lambda: fitting.make_task(env, given, None))
+        )
+        if trained:
+            given = {name: getattr(trained.settings, name) for name in config.ARCHITECTURE} | given
+        task = fitting.make_task(env, given, None)
+        resolved = fitting.fit(task, config.resolve(preset or fitting.default_preset(task), given), given)
+        if trained:
+            fitting.require_same_spaces(task, trained)
+            if changed := [
+                n
+                for n in config.ARCHITECTURE
+                if getattr(resolved, n) != getattr(trained.settings, n)
+                and not (n == "network" and _is_custom(resolved) and _is_custom(trained.settings))
+            ]:
+                raise InputError(
+                    f"{init_from} has {changed[0]} {getattr(trained.settings, changed[0])}, which its weights need."
+                )
+        arrays = (
+            {name: a for name, a in trained.arrays.items() if not name.startswith("optimizer/")}
+            if trained
+            else {}
+        )
+        folder = fitting.own_folder(task, resolved)
+        start = Snapshot(resolved, task.observations, task.actions, arrays, env=task.name, folder=folder)
+        self._set_up(start, task, settings.get("network"))
+
+    @classmethod
+    def load(
+        cls, path: PathLike, env: EnvLike | None = None, network: Network | None = None, **settings: Any
+    ) -> Self:
+        """Opens a saved agent, a run folder or stable-baselines' `.zip`. No environment is made until needed.
+
+        Args:
+            env, network: replace the stored ones, or supply those that had no import path.
+            **settings: those in `acktr.config.ADJUSTABLE`, `env_kwargs` and `wrappers`.
+        """
+        given = fitting.by_name(settings | ({} if network is None else {"network": network}))
+        for name in set(settings) - config.ADJUSTABLE - {"env_kwargs", "wrappers"}:
+            raise InputError(
+                f"A loaded agent keeps its {name}. To change it, start a new run with init_from."
+            )
+        stored = _read(Path(path), lambda: None if env is None else fitting.make_task(env, given, None))
+        if (
+            network is not None
+            and not _is_custom(stored.settings)
+            and given["network"] != stored.settings.network
+        ):
+            raise InputError(
+                f"This agent's network is the built-in {stored.settings.network}, not {given['network']}."
+            )
+        agent = cls.__new__(cls)
+        stored = dataclasses.replace(stored, settings=dataclasses.replace(stored.settings, **given))
+        task = None if env is None else fitting.make_task(env, vars(stored.settings), stored.folder)
+        if task:
+            fitting.require_same_spaces(task, stored)
+            folder = stored.folder if task.name == stored.env else fitting.own_folder(task, stored.settings)
+            stored = dataclasses.replace(stored, env=task.name, folder=folder or stored.folder)
+        agent._set_up(stored, None, network)
+        agent._home = Path(path).resolve()
+        if task:
+            agent._adopt(task)
+        return agent
+
+    def _set_up(self, start: Snapshot, task: Task | None, network: Network | None) -> None:
+        if _is_custom(start.settings):
+            runtime.load_tensorflow()  # quietly, before the user's module does
+        function = fitting.network_function(start.settings.network, network, start.folder)
         runtime.load_tensorflow()  # only now, so that wrong input is refused without the wait
+        from acktr.networks import Weights
         from acktr.policies import ActorCritic
 
-        self._settings, self._env_id, self._task, self._progress = settings, env_id, task, Progress()
-        self._policy = ActorCritic(observations, actions, settings, self._rng(_WEIGHTS))
+        self._stored = dataclasses.replace(start, arrays=start.named("optimizer/"), score=None)
+        self._settings, self._progress, self._task = start.settings, start.progress, task
+        weights = Weights(np.random.default_rng(seeds(start.settings, Stream.WEIGHTS)), start.arrays or None)
+        self._policy = ActorCritic(start.observations, start.actions, start.settings, weights, function)
         self._return_moments = RunningMoments()
-        self._prediction_rng = self._rng(_PREDICTION)
-        self._behaviour: Behaviour | None = None
+        if start.named("returns/"):
+            fresh = self._return_moments.state().items()
+            self._return_moments.set_state(
+                {key: weights.value(f"returns/{key}", (), a.copy) for key, a in fresh}
+            )
+        self._prediction_rng = np.random.default_rng(seeds(start.settings, Stream.PREDICTION, self.steps))
         self._runner: Runner | None = None
         self._learner: Learner | None = None
-        self._folder: RunFolder | None = None
+        self._home: Path | None = None  # the run folder that `learn` may continue
 
     @property
     def settings(self) -> config.Settings:
+        """`steps` is the run's total budget."""
         return self._settings
 
     @property
@@ -84,246 +154,199 @@ class ACKTR:
         steps: float | None = None,
         *,
         out: PathLike | None = None,
+        callback: Callable[[Metrics], bool | None] | None = None,
         verbose: bool = False,
-        should_stop: Callable[[], bool] = lambda: False,
+        should_stop: Callable[[], bool] = bool,
     ) -> Self:
-        """Trains for that many more steps, by default the `steps` setting.
+        """Trains for that many more steps: by default the rest of the budget, or if none is left, as many again.
 
         Args:
-            out: a folder for the logs and the checkpoint. Without it nothing is written.
+            out: a folder for logs and checkpoints: a new one, or this agent's own. Without it nothing is written.
+            callback: called after each update. If it returns False, the run ends there.
             verbose: print the back end, and show progress.
-            should_stop: asked before each rollout. The run then ends as if its budget were used up.
+            should_stop: asked before each step of the environments. The unfinished rollout is dropped.
         """
-        more = self._settings.steps if steps is None else config.checked({"steps": steps})["steps"]
-        settings = dataclasses.replace(self._settings, steps=self.steps + more)
-        continues = self._folder and out is not None and self._folder.path.resolve() == Path(out).resolve()
-        if out is not None and not continues:
-            require_unused(Path(out))
-        runner, learner = self._start()
-        if out is not None and not continues:
-            self._folder = RunFolder(Path(out), self._env_id)
-        folder = None if out is None else self._folder
-        if verbose:
-            self._announce(runner, settings, folder)
+        if steps is None:
+            steps = self._settings.steps - (self.steps if self.steps < self._settings.steps else 0)
+        more = steps and config.checked({"steps": steps})["steps"]
+        folder = None if out is None else RunFolder(Path(out))
+        continues = folder is not None and folder.path.resolve() == self._home
+        if folder and not continues:
+            folder.require_unused()
+        task = self._require_task()
+        if more:
+            self._settings = dataclasses.replace(self._settings, steps=self.steps + more)
+            runner, learner = self._start(task)
+        backend = task.choose_backend(self._settings.backend)
 
         with contextlib.ExitStack() as stack:
+            # After a failure the environments are of no use, and the user may step their own instance.
+            stack.push(lambda failure, *_: self.close() if failure or task.fixed_count else None)
             reporters: list[Reporter] = []
             if folder:
-                folder.write_config(settings)
-                stack.callback(self._finish, folder, runner)  # also after a failure, so that nothing is lost
-                reporters.append(stack.enter_context(folder.logs()))
+                reporters.append(stack.enter_context(keeping(folder, self._snapshot, continues, backend)))
+                self._home = folder.path.resolve()
+            if not more:
+                return self
             if verbose:
-                reporters.append(stack.enter_context(Display(settings.steps)))
-            stack.callback(setattr, self, "_behaviour", None)
-            if self._require_task().fixed_count:
-                stack.callback(self.close)  # the user may step their own instance before the next call
-            train(self._policy, runner, learner, settings, self._progress, reporters, should_stop)
+                self._announce(backend, folder)
+                reporters.append(stack.enter_context(Display(self._settings.steps)))
+            updates = train(
+                self._policy, runner, learner, self._settings, self._progress, self._evaluate_now, should_stop
+            )
+            for metrics, episodes in stack.enter_context(contextlib.closing(updates)):
+                for reporter in reporters:
+                    reporter.report(metrics, episodes)
+                if callback and callback(metrics) in (False, np.False_):
+                    break
         return self
 
     def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """The action for one raw observation, or for a batch of them, ready for the environment."""
-        observations, shape = np.asarray(observation), self._policy.observations.shape
-        single = observations.shape == shape
-        if not single and observations.shape[1:] != shape:
-            raise InputError(
-                f"Expected an observation of shape {shape}, or a batch; got {observations.shape}."
+        if self._policy.state_size:
+            warnings.warn(
+                "predict has no memory. A recurrent policy needs actor().", RunWarning, stacklevel=2
             )
-        batch = observations[None] if single else observations
-        mask = None if action_mask is None else self._policy.actions.checked_mask(action_mask, len(batch))
-        actions = self._act(batch, None if deterministic else self._prediction_rng, mask)
-        return actions[0] if single else actions
+        return self.actor(deterministic)(observation, action_mask)
 
     def actor(self, deterministic: bool = True) -> Actor:
-        """A callable that acts through one episode after another."""
-        return Actor(self, deterministic)
+        """`predict` with memory, for one episode after another."""
+        return Actor(self._policy, None if deterministic else self._prediction_rng)
 
     def evaluate(
-        self, episodes: int = 10, *, seed: int = 0, deterministic: bool = True, backend: str = "auto"
+        self,
+        episodes: int = 10,
+        *,
+        seed: int = 0,
+        deterministic: bool = True,
+        backend: str = "auto",
+        max_steps: int | None = None,
     ) -> list[float]:
-        """The raw returns of fresh episodes: on Atari, whole games."""
+        """The raw returns of fresh episodes, cut off at `max_steps`. On Atari they are whole games."""
         require_range("episodes", episodes, 1)
         require_range("seed", seed, 0)
-        task = self._require_task()
-        seeds = np.random.SeedSequence([seed, _EVALUATION])
-        rng = None if deterministic else np.random.default_rng(seeds.spawn(1)[0])
-        with contextlib.closing(
-            task.open(backend, task.fixed_count or min(episodes, 16), seeds)
-        ) as environments:
-            return play_episodes(environments, lambda observations: self._act(observations, rng), episodes)
+        require_range("max_steps", max_steps, 1)
+        task, streams = self._require_task(), np.random.SeedSequence([seed, Stream.EVALUATION])
+        actor = Actor(self._policy, None if deterministic else np.random.default_rng(streams.spawn(1)[0]))
+        count, timeout = task.fixed_count or min(episodes, 16), self._settings.env_timeout
+        limit = max_steps or task.time_limit or evaluation.DEFAULT_MAX_STEPS
+        return evaluation.play_episodes(
+            lambda: task.open(backend, count, streams.spawn(1)[0], timeout), actor, episodes, limit
+        )
+
+    def play(
+        self,
+        episodes: int = 1,
+        *,
+        video: PathLike | None = None,
+        seed: int = 0,
+        deterministic: bool = True,
+        max_steps: int | None = None,
+    ) -> list[float]:
+        """Shows episodes in a window, or records them to an `.mp4` or `.gif`. Returns their returns."""
+        from acktr import play
+
+        require_range("episodes", episodes, 1)
+        require_range("seed", seed, 0)
+        require_range("max_steps", max_steps, 1)
+        path = None if video is None else Path(video)
+        play.prepare(path)
+        actor = Actor(self._policy, None if deterministic else np.random.default_rng(seed))
+        return play.play(self._require_task(), actor, episodes, path, seed, max_steps)
+
+    def export(self, path: PathLike) -> None:
+        """Writes the deterministic policy: ONNX for a name that ends in `.onnx`, else a SavedModel folder."""
+        from acktr import export
+
+        export.export(self._policy, self._snapshot(False).masked, Path(path))
 
     def make_env(self, **options: Any) -> gym.Env[Any, Any]:
-        """One Gymnasium environment, as the agent sees it. Options such as `render_mode` go to `gym.make`."""
+        """One Gymnasium environment, as the agent sees it. Options such as `render_mode` go to its maker."""
         return self._require_task().make_env(**options)
 
     def close(self) -> None:
         """Ends the training environments and their workers. A later `learn` starts new ones."""
         if self._runner:
-            self._runner.environments.close()
-            self._runner = None
+            self._stored, runner, self._runner = self._described(), self._runner, None
+            runner.environments.close()
 
     def save(self, path: PathLike) -> None:
-        """Writes the weights, normalisers, settings and counters to one file."""
-        header = {
-            "env": self._env_id,
-            "settings": dataclasses.asdict(self._settings),
-            "observations": dataclasses.asdict(self._policy.observations),
-            "actions": dataclasses.asdict(self._policy.actions),
-            "progress": {**vars(self._progress), "episodes": list(self._progress.episodes)},
+        """Writes a checkpoint: all that it takes to predict, and to go on training."""
+        self._snapshot(True).write(Path(path))
+
+    def _described(self) -> Snapshot:
+        masked = self._stored.masked or (self._runner is not None and self._runner.has_seen_masks)
+        return dataclasses.replace(self._stored, settings=self._settings, masked=masked)
+
+    def _snapshot(self, with_optimizers: bool) -> Snapshot:
+        arrays = self._policy.arrays() | {
+            f"returns/{key}": a for key, a in self._return_moments.state().items()
         }
-        archive.write(Path(path), header, self._arrays())
-
-    @classmethod
-    def load(cls, path: PathLike, env: EnvLike | None = None, network: None = None) -> Self:
-        """Opens a saved agent or a run folder. No environment is made until one is needed.
-
-        Args:
-            env: replaces the stored id, or supplies an environment that had none.
-            network: for a user's own network. The built-in ones are rebuilt from the file.
-        """
-        if network is not None:
-            raise InputError("This agent's network is a built-in one, so load takes no network.")
-        file = find_agent(Path(path))
-        header, arrays = archive.read(file)
-        task = None if env is None else Task(env)
-        try:
-            settings = config.Settings(**config.checked(header["settings"]))
-            observations, actions = (
-                Observations.from_json(header["observations"]),
-                Actions.from_json(header["actions"]),
-            )
-            episodes = [Episode(*episode) for episode in header["progress"].pop("episodes")]
-            progress, env_id = Progress(**header["progress"]), header["env"]
-        except (KeyError, TypeError, AttributeError) as error:
-            raise InputError(f"{file} is damaged: its description lacks or garbles {error}.") from None
-
-        agent = cls.__new__(cls)
-        agent._set_up(observations, actions, settings, env_id if task is None else task.id, None)
-        if task:
-            agent._adopt(task)
-        for name, expected in agent._arrays().items():
-            if name not in arrays or arrays[name].shape != expected.shape:
-                raise InputError(f"{file} is damaged: {name} is missing or has the wrong shape.")
-        agent._policy.set_state(arrays)
-        agent._return_moments.set_state(
-            {key: arrays[f"returns/{key}"] for key in agent._return_moments.state()}
-        )
-        agent._progress = progress
-        agent._progress.episodes += episodes
-        return agent
-
-    def _arrays(self) -> dict[str, np.ndarray]:
-        return self._policy.state() | {f"returns/{key}": a for key, a in self._return_moments.state().items()}
-
-    def _act(self, observations: np.ndarray, rng: np.random.Generator | None, mask: Any = None) -> np.ndarray:
-        self._behaviour = self._behaviour or self._policy.behaviour()
-        return self._policy.actions.decode(
-            self._behaviour.act(self._policy.prepare(observations), rng, mask)[0]
-        )
-
-    def _seeds(self, stream: int) -> np.random.SeedSequence:
-        """The step count is mixed in so that a loaded agent does not replay its first episodes."""
-        return np.random.SeedSequence(self._settings.seed, spawn_key=(stream, self.steps))
-
-    def _rng(self, stream: int) -> np.random.Generator:
-        return np.random.default_rng(self._seeds(stream))
+        optimizers: Mapping[str, np.ndarray] = {}
+        if with_optimizers:
+            optimizers = self._learner.arrays() if self._learner else self._stored.arrays
+        return dataclasses.replace(self._described(), arrays={**arrays, **optimizers})
 
     def _require_task(self) -> Task:
-        if self._task is None and self._env_id is None:
-            raise InputError("This agent's environment has no id. Pass it again, as env= or --env.")
-        if self._task is None and self._env_id:
-            self._adopt(Task(self._env_id))
+        if self._task is None and self._stored.env is None:
+            raise InputError(
+                "This agent's environment has no id or import path. Pass it again, as env= or --env."
+            )
+        if self._task is None and self._stored.env:
+            task = fitting.make_task(self._stored.env, vars(self._settings), self._stored.folder)
+            fitting.require_same_spaces(task, self._stored)
+            self._adopt(task)
         assert self._task is not None
         return self._task
 
     def _adopt(self, task: Task) -> None:
-        for kind in ("observations", "actions"):
-            if (found := getattr(task, kind)) != (trained := getattr(self._policy, kind)):
-                raise InputError(f"The agent was trained on {trained}, but this environment has {found}.")
-        backend = self._settings.backend if self._settings.backend in task.backends() else "auto"
-        self._task, self._settings = (
-            task,
-            _with_count(task, dataclasses.replace(self._settings, backend=backend)),
+        """What the stored settings asked of another environment, or of another machine, gives way."""
+        settings = self._settings
+        backend = settings.backend if settings.backend in task.backends() else "auto"
+        possible = dataclasses.replace(
+            settings, backend=backend, eval_every=0 if task.fixed_count else settings.eval_every
         )
+        self._task, self._settings = task, fitting.fit(task, possible, {})
 
-    def _start(self) -> tuple[Runner, Learner]:
+    def _start(self, task: Task) -> tuple[Runner, Learner]:
         from acktr.learner import Learner
 
-        task, settings = self._require_task(), self._settings
+        settings = self._settings
         if self._runner is None:
-            environments = task.open(settings.backend, settings.num_envs, self._seeds(_ENVIRONMENTS))
-            self._runner = Runner(
-                environments, self._policy, self._return_moments, settings, self._rng(_ACTIONS)
-            )
+            starts = seeds(settings, Stream.ENVIRONMENTS, self.steps)  # so that no episode is played twice
+            environments = task.open(settings.backend, settings.num_envs, starts, settings.env_timeout)
+            self._runner = Runner(environments, self._policy, self._return_moments, settings)
         if self._learner is None:
-            seed = int(self._seeds(_CURVATURE).generate_state(1)[0])
-            self._learner = Learner(self._policy, settings, self._runner.environments.idles, seed)
+            seed = int(seeds(settings, Stream.CURVATURE).generate_state(1)[0])
+            self._learner = Learner(
+                self._policy, settings, self._runner.environments.idles, seed, self._stored.arrays
+            )
+            self._stored = dataclasses.replace(self._stored, arrays={})
         return self._runner, self._learner
 
-    def _announce(self, runner: Runner, settings: config.Settings, folder: RunFolder | None) -> None:
-        environments = runner.environments
+    def _evaluate_now(self) -> float:
+        with evaluation.global_randomness_kept():
+            return statistics.fmean(
+                self.evaluate(self._settings.eval_episodes, seed=self.steps, backend=self._settings.backend)
+            )
+
+    def _announce(self, backend: str, folder: RunFolder | None) -> None:
+        settings, start = self._settings, f" from step {self.steps:,}" if self.steps else ""
         print(
-            f"Training {self._env_id or 'the environment'} to {settings.steps:,} steps: "
-            f"seed {settings.seed}, {environments.count} environments, back end {environments.backend}."
+            f"Training {self._stored.env or 'the environment'}{start} to {settings.steps:,} steps: "
+            f"seed {settings.seed}, {settings.num_envs} environments, back end {backend}."
         )
-        if self.steps and settings.max_kl_floor < 1:
+        if 0 < self._progress.budget < settings.steps and settings.max_kl_floor < 1:
             print(f"The budget has grown, so the KL bound is now {kl_bound(settings, self.steps):.4g}.")
         if folder:
             print(f"Run folder: {folder.path}", flush=True)
 
-    def _finish(self, folder: RunFolder, runner: Runner) -> None:
-        progress = self._progress
-        self.save(folder.checkpoint_path(progress.steps))
-        folder.write_summary(
-            {
-                "steps": progress.steps,
-                "seconds": progress.seconds,
-                "steps_per_second": progress.steps / progress.seconds if progress.seconds else 0.0,
-                "mean_return_100": progress.mean("score"),
-                "backend": runner.environments.backend,
-                "workers": 1,  # the processes that learn
-            }
-        )
+
+def _is_custom(settings: config.Settings) -> bool:
+    return settings.network not in config.NETWORKS
 
 
-class Actor:
-    """`actor(observation)` gives an action. Call `actor.reset()` when an episode starts."""
-
-    def __init__(self, agent: ACKTR, deterministic: bool) -> None:
-        self._agent, self._deterministic = agent, deterministic
-
-    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
-        return self._agent.predict(observation, self._deterministic, action_mask)
-
-    def reset(self) -> None:
-        """Forgets the episode so far. The MLP and CNN policies remember nothing of it."""
-
-
-def _default_preset(task: Task) -> str:
-    if task.observations.is_image:
-        return "atari" if task.is_atari else "images"
-    return "discrete" if task.actions.classes else "continuous"
-
-
-def _fit(task: Task, settings: config.Settings, given: dict[str, Any]) -> config.Settings:
-    """Checks the settings against the environment, and adapts them to it."""
-    task.choose_backend(settings.backend)
-    if settings.network == "cnn" and not task.observations.is_image:
-        raise InputError(
-            f"network cnn needs uint8 images of at least 36×36, not shape {task.observations.shape}."
-        )
-    if task.fixed_count and given.get("num_envs", task.fixed_count) != task.fixed_count:
-        raise InputError(f"num_envs must be {task.fixed_count} for this instance. For more, pass a factory.")
-    settings = _with_count(task, settings, keep_batch="rollout_steps" not in given)
-    size = settings.batch_size * task.observations.size * (1 if settings.network == "cnn" else 4)
-    if size > config.MAX_ROLLOUT_BYTES:
-        raise InputError(
-            f"A rollout would take {size / 2**30:.0f} GiB; the limit is 4. Lower num_envs or rollout_steps."
-        )
-    return settings
-
-
-def _with_count(task: Task, settings: config.Settings, keep_batch: bool = True) -> config.Settings:
-    """Takes over the number of environments that the user built. The other settings suit the batch size."""
-    count = task.fixed_count or settings.num_envs
-    length = -(-settings.batch_size // count) if keep_batch else settings.rollout_steps
-    return dataclasses.replace(settings, num_envs=count, rollout_steps=length)
+def _read(path: Path, task: Callable[[], Task | None]) -> Snapshot:
+    if path.is_dir():
+        return RunFolder(path).newest()
+    return stable_baselines.read(path, task()) if stable_baselines.recognises(path) else Snapshot.read(path)

@@ -1,28 +1,36 @@
-"""The `acktr` command. It imports the rest only when a command runs, so that `--help` is quick."""
+"""The `acktr` command's arguments. The rest is imported only when a command runs, so that `--help` is quick."""
 
 import argparse
-import contextlib
-import json
-import shlex
 import signal
-import statistics
 import sys
 import typing
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from acktr import config
-from acktr.errors import InputError, TrainingError, require_range, suggestion
+from acktr import commands, config
+from acktr.errors import CurvatureWarning, InputError, RunWarning, TrainingError, suggestion
 
 __all__ = ["main"]
+
+_SOURCE = ("path", "env", "network", "env_kwargs")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 failed, 2 wrong input, 128 + n after signal n."""
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
     try:
-        parsed = vars(_parser().parse_args(arguments))
-        return int(parsed.pop("command")(**parsed))
+        with warnings.catch_warnings():
+            warnings.showwarning = _one_line(warnings.showwarning)
+            if arguments[:1] == ["train"] and any(word.partition("=")[0] == "--alg" for word in arguments):
+                return commands.train_as_baselines(arguments[1:])
+            parsed = vars(_parser().parse_args(arguments))
+            if "env_kwargs" in parsed:
+                parsed["env_kwargs"] = dict(parsed["env_kwargs"])
+            if "path" in parsed:
+                parsed["source"] = {name: parsed.pop(name) for name in _SOURCE if name in parsed}
+            return int(parsed.pop("command")(**parsed))
     except (InputError, TrainingError, OSError) as error:
         print(f"acktr: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
@@ -30,70 +38,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
 
 
-def _train(env: str | None, out: Path | None, config_file: Path | None, **flags: Any) -> int:
-    settings = (config.read_config(config_file) if config_file else {}) | flags
-    env = env or settings.get("env")
-    settings.pop("env", None)
-    if not isinstance(env, str):
-        raise InputError("Name an environment, as in: acktr train HalfCheetah-v5")
+def _one_line(usual: Callable[..., None]) -> Callable[..., None]:
+    def show(message: Any, category: type[Warning], *place: Any) -> None:
+        if issubclass(category, RunWarning | CurvatureWarning):
+            print(f"acktr: {message}", file=sys.stderr)
+        else:
+            usual(message, category, *place)
 
-    from acktr.agent import ACKTR
-    from acktr.runs import folder
-
-    if out:
-        folder.require_unused(out)
-    with contextlib.closing(ACKTR(env, **settings)) as agent, _noting_signals() as signals:
-        out = out or folder.fresh_path(env)
-        agent.learn(out=out, verbose=True, should_stop=lambda: bool(signals))
-    outcome = "Stopped" if signals else "Done"
-    print(f"{outcome} at step {agent.steps:,}. To score it: acktr eval {shlex.quote(str(out))}")
-    return 128 + signals[0] if signals else 0
-
-
-def _evaluate(path: Path, env: str | None, as_json: bool, sample: bool, **options: Any) -> int:
-    from acktr.agent import ACKTR
-
-    require_range("episodes", options["episodes"], 1)
-    returns = ACKTR.load(path, env).evaluate(deterministic=not sample, **options)
-    mean, std = statistics.fmean(returns), statistics.pstdev(returns)
-    if as_json:
-        print(json.dumps({"mean": mean, "std": std, "episodes": len(returns), "returns": returns}))
-    else:
-        print(f"Mean return {mean:,.1f} over {len(returns)} episodes (std {std:,.1f}).")
-    return 0
-
-
-@contextlib.contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    """Lets the update in progress finish and be saved. A second signal acts as usual."""
-    received: list[int] = []
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-
-    def restore() -> None:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-    def note(number: int, _: object) -> None:
-        received.append(number)
-        restore()
-
-    for number in before:
-        signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        restore()
+    return show
 
 
 class _Parser(argparse.ArgumentParser):
+    flags: typing.ClassVar[set[str]] = set()
+
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)  # a new flag must not break a shortened one
 
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        self.flags.update(name for name in names if name.startswith("--"))
+        return super().add_argument(*names, **options)
+
     def error(self, message: str) -> NoReturn:
         unknown = message.partition("unrecognized arguments: ")[2].replace("=", " ").split()
-        hint = (
-            suggestion(unknown[0], map(_flag, [*config.FIELDS, "out", "preset", "config"])) if unknown else ""
-        )
+        known = self.flags | set(map(_flag, config.FIELDS))
+        hint = suggestion(unknown[0], known) if unknown and unknown[0] not in known else ""
         raise InputError(f"{message}.{hint or f' See {self.prog} --help.'}")
 
 
@@ -101,14 +69,70 @@ def _parser() -> _Parser:
     parser = _Parser(
         prog="acktr", description="Reinforcement learning with K-FAC steps in a KL trust region."
     )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    train = commands.add_parser("train", help="train an agent", usage="acktr train ENV [options]")
-    train.set_defaults(command=_train)
-    train.add_argument("env", metavar="ENV", nargs="?", help="a Gymnasium id, or module:id")
+    def command(name: str, function: Callable[..., int], summary: str, **options: Any) -> Any:
+        subparser = subparsers.add_parser(
+            name, help=summary, description=f"{summary.capitalize()}.", **options
+        )
+        subparser.set_defaults(command=function)
+        return subparser
+
+    _add_training(command("train", commands.train, "train an agent", usage="acktr train ENV [options]"))
+
+    evaluate = command("eval", commands.evaluate, "score a trained agent on fresh episodes")
+    _add_episodes(evaluate, 10, "the environment's time limit, or else 30,000")
+    evaluate.add_argument("--backend", default="auto", **_syntax(config.FIELDS["backend"].type))
+    evaluate.add_argument(
+        "--json", action="store_true", dest="as_json", help="print mean, std, episodes, returns, ci95"
+    )
+
+    play = command("play", commands.play, "watch a trained agent, or record it")
+    _add_episodes(play, 1, "3,000 in a video")
+    play.add_argument("--video", type=Path, metavar="FILE", help="an .mp4 or a .gif; needs no display")
+
+    plot = command("plot", commands.plot, "draw learning curves and diagnostics")
+    plot.add_argument(
+        "paths", metavar="DIR", type=Path, nargs="+", help="run folders, their parents, or CSV logs"
+    )
+    plot.add_argument(
+        "--out", type=Path, default=Path("curves.png"), metavar="FILE", help="default: curves.png"
+    )
+    plot.add_argument("--x", choices=("steps", "time"), default="steps", help="default: steps")
+    plot.add_argument(
+        "--window", type=count, default=100, metavar="N", help="episodes averaged (default: 100)"
+    )
+
+    export = command("export", commands.export, "write a policy that runs without acktr")
+    _add_source(export)
+    export.add_argument(
+        "--out", type=Path, metavar="PATH", help="FILE.onnx, or a folder (default: DIR/policy.onnx)"
+    )
+    export.add_argument("--format", choices=("onnx", "savedmodel"), dest="kind", help="default: by --out")
+    return parser
+
+
+def _add_training(train: _Parser) -> None:
+    train.add_argument("env", metavar="ENV", nargs="?", help="an id, module:id or module:factory")
     train.add_argument(
         "--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)"
     )
+    train.add_argument(
+        "--resume",
+        type=Path,
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="DIR",
+        help="continue the run in DIR or --out; with ENV, start it if there is none",
+    )
+    train.add_argument(
+        "--env", dest="other_env", metavar="ENV", help="on resuming, replaces the stored environment"
+    )
+    train.add_argument(
+        "--init-from", type=Path, metavar="PATH", help="start a new run with this agent's weights"
+    )
+    train.add_argument("--max-hours", type=number, metavar="X", help="save and stop after this long")
     train.add_argument(
         "--config", type=Path, metavar="FILE", dest="config_file", help="settings in TOML; flags win"
     )
@@ -122,23 +146,26 @@ def _parser() -> _Parser:
         "settings", "In brackets: the default, then the presets that differ from it."
     )
     for name, field in config.FIELDS.items():
-        description = f"{field.metadata['help']} [{_defaults(name)}]"
+        description = f"{field.metadata['help']} {_defaults(name)}"
         group.add_argument(_flag(name), default=argparse.SUPPRESS, help=description, **_syntax(field.type))
 
-    evaluate = commands.add_parser("eval", help="score a trained agent on fresh episodes")
-    evaluate.set_defaults(command=_evaluate)
-    evaluate.add_argument("path", metavar="DIR", type=Path, help="a run folder or a saved agent")
-    evaluate.add_argument("--episodes", type=int, default=10, metavar="N", help="default: 10")
-    evaluate.add_argument("--seed", type=int, default=0, metavar="S", help="default: 0")
-    evaluate.add_argument(
+
+def _add_source(parser: _Parser) -> None:
+    parser.add_argument("path", metavar="DIR", type=Path, help="a run folder or a saved agent")
+    parser.add_argument("--env", help="replaces the stored environment")
+    parser.add_argument("--network", metavar="MODULE:FUNCTION", help="replaces the stored network function")
+
+
+def _add_episodes(parser: _Parser, episodes: int, limit: str) -> None:
+    _add_source(parser)
+    syntax = _syntax(config.FIELDS["env_kwargs"].type)
+    parser.add_argument("--env-kwargs", default=argparse.SUPPRESS, help="replace the stored ones", **syntax)
+    parser.add_argument("--episodes", type=count, default=episodes, metavar="N", help=f"default: {episodes}")
+    parser.add_argument("--seed", type=count, default=0, metavar="S", help="default: 0")
+    parser.add_argument("--max-steps", type=count, metavar="N", help=f"per episode (default: {limit})")
+    parser.add_argument(
         "--sample", action="store_true", help="sample actions instead of taking the likeliest"
     )
-    evaluate.add_argument("--env", help="another environment than the stored one")
-    evaluate.add_argument("--backend", default="auto", **_syntax(config.FIELDS["backend"].type))
-    evaluate.add_argument(
-        "--json", action="store_true", dest="as_json", help="print mean, std, episodes, returns"
-    )
-    return parser
 
 
 def _flag(name: str) -> str:
@@ -148,25 +175,44 @@ def _flag(name: str) -> str:
 def _syntax(kind: Any) -> dict[str, Any]:
     if typing.get_origin(kind) is typing.Literal:
         return {"choices": typing.get_args(kind)}
+    if typing.get_origin(kind) is dict:
+        return {"type": assignment, "nargs": "*", "action": "extend", "metavar": "KEY=VALUE"}
+    if kind == tuple[str, ...]:
+        return {"nargs": "*", "action": "extend", "metavar": "NAME"}
     if typing.get_origin(kind) is tuple:
         return {"type": number, "nargs": "*", "metavar": "N"}
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
-    return {"type": number, "metavar": "N" if kind is int else "X"}
+    return {"metavar": "NAME"} if kind is str else {"type": number, "metavar": "N" if kind is int else "X"}
 
 
+# argparse shows the names of these three functions in its errors.
 def number(text: str) -> float:
-    """An integer stays exact, and 1e6 is accepted. argparse shows this function's name in its errors."""
+    """An integer stays exact, and 1e6 is accepted."""
     return int(text) if text.lstrip("+-").isdecimal() else float(text)
+
+
+def count(text: str) -> int:
+    if (value := number(text)) % 1:
+        raise ValueError
+    return int(value)
+
+
+def assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not (equals and key.strip().isidentifier()):
+        raise argparse.ArgumentTypeError(f"write KEY=VALUE, not {text}")
+    return key.strip(), config.parse_value(value)
 
 
 def _defaults(name: str) -> str:
     def show(value: Any) -> str:
         return " ".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
 
+    default = getattr(config.Settings(), name)
     presets: dict[str, list[str]] = {}
-    for preset, values in config.PRESETS.items():
-        if name in values:
-            presets.setdefault(show(values[name]), []).append(preset)
+    for preset in config.PRESETS:
+        if (value := getattr(config.resolve(preset, {}), name)) != default:
+            presets.setdefault(show(value), []).append(preset)
     others = [f"{', '.join(names)}: {value}" for value, names in presets.items()]
-    return "; ".join([show(config.FIELDS[name].default), *others])
+    return "" if default in ((), {}) else f"[{'; '.join([show(default), *others])}]"

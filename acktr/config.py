@@ -1,8 +1,10 @@
 """The settings of a run, and the presets that give each kind of environment its defaults."""
 
+import ast
 import dataclasses
 import math
 import numbers
+import os
 import tomllib
 import typing
 from collections.abc import Mapping
@@ -14,13 +16,19 @@ from acktr.errors import InputError, require_range, suggestion
 
 __all__ = ["PRESETS", "Settings"]
 
-Activation = Literal["tanh", "relu"]
+Activation = Literal["tanh", "relu", "elu"]
+Schedule = Literal["constant", "linear", "middle_drop", "double_linear_con", "double_middle_drop"]
 MAX_CONFIG_BYTES = 2**20
 MAX_ROLLOUT_BYTES = 2**32
+LOG_STD_LIMITS = (-10, 5)
+UNNAMED_NETWORK = "unnamed"  # stands for a function that has no import path
 
 
 def _setting(default: Any, description: str, **limits: float) -> Any:
-    return dataclasses.field(default=default, metadata={"help": description, "limits": limits})
+    metadata = {"help": description, "limits": limits}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=dict, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,36 +41,56 @@ class Settings:
     rollout_steps: int = _setting(32, "steps of each environment per update", least=1, most=1_000_000)
     backend: Literal["auto", "envpool", "ale", "serial", "workers"] = _setting("auto", "what steps them")
 
+    env_kwargs: dict[str, Any] = _setting({}, "arguments that the environment is made with")
+    wrappers: tuple[str, ...] = _setting((), "innermost first, each as module:Name or module:Name(key=value)")
+    frame_stack: int = _setting(0, "observations seen at once; 0 for 1, or on Atari 4", least=0, most=64)
+    action_masks: bool = _setting(True, "obey action_masks() or info['action_mask']")
+    env_timeout: float = _setting(600.0, "seconds that a worker may stay silent", above=0, most=1_000_000)
+
     gamma: float = _setting(0.99, "discount", least=0, most=1)
     gae_lambda: float = _setting(0.95, "GAE's λ; 1 gives n-step returns", least=0, most=1)
     normalize_observations: bool = _setting(True, "standardise an MLP's inputs")
     normalize_rewards: bool = _setting(True, "divide rewards by the deviation of the return")
     normalize_advantages: bool = _setting(True, "standardise each batch's advantages")
     clip_rewards: bool = _setting(False, "learn from the rewards' signs")
+    reward_scale: float = _setting(1.0, "multiplies the rewards before any normalising", above=0)
     episodic_life: bool = _setting(False, "on Atari, end the return at a lost life")
 
-    network: Literal["mlp", "cnn"] = _setting("mlp", "cnn puts three convolutions before the hidden layers")
+    network: str = _setting("mlp", "mlp, paper_cnn, cnn, cnn_small, impala_cnn or module:function")
     shared_trunk: bool = _setting(False, "one trunk and one optimizer for actor and critic")
+    joint_update: bool = _setting(False, "one optimizer, although the trunks are separate")
     hidden_sizes: tuple[int, ...] = _setting(
         (64, 64), "of the actor or the shared trunk", least=1, most=16_384
     )
     activation: Activation = _setting("tanh", "of those layers")
-    initial_log_std: float = _setting(-0.8, "of continuous actions scaled to ±1", least=-10, most=5)
+    recurrent: Literal["none", "lstm", "gru"] = _setting("none", "a cell with memory, after those layers")
+    recurrent_size: int = _setting(32, "its units", least=1, most=1024)
+    initial_log_std: float = _setting(
+        -0.8, "of continuous actions scaled to ±1", least=LOG_STD_LIMITS[0], most=LOG_STD_LIMITS[1]
+    )
 
     max_kl: float = _setting(0.03, "the bound on an update's KL at the start", above=0)
     max_kl_floor: float = _setting(0.05, "the share of max_kl that the bound falls to", above=0, most=1)
     measure_kl: bool = _setting(True, "measure each update's KL and rescale it to the bound")
     learning_rate: float = _setting(10.0, "the longest step, in natural gradients", above=0)
+    learning_rate_schedule: Schedule = _setting("constant", "its course, by OpenAI baselines' names")
     momentum: float = _setting(0.0, "of the actor or the shared trunk", least=0, below=1)
     log_std_rate: float = _setting(0.3, "the log-std's share of its natural gradient", least=0)
     entropy_coef: float = _setting(0.0, "weight of the entropy bonus", least=0)
-    value_coef: float = _setting(0.25, "weight of the squared value error on a shared trunk", above=0)
+    value_coef: float = _setting(0.25, "weight of the squared value error in a joint update", above=0)
+    value_std: float = _setting(0.5, "the value's unit in a joint update's trust region", above=0)
+    cold_steps: int = _setting(0, "steps of momentum SGD before K-FAC's", least=0)
+    cold_max_norm: float = _setting(0.5, "the norm that their gradients are clipped to", above=0)
 
-    curvature: Literal["kronecker", "diagonal", "none"] = _setting("kronecker", "the Fisher's approximation")
+    curvature: Literal["kronecker", "series", "diagonal", "none"] = _setting(
+        "kronecker", "the Fisher's approximation; series also models a cell's correlation over time"
+    )
     damping: float = _setting(0.1, "added to the curvature", above=0)
     factored_damping: bool = _setting(True, "damp each factor, not their product")
     stats_decay: float = _setting(0.9, "the share of the factors that an update keeps", least=0, below=1)
     subsample: int = _setting(0, "transitions that the factors are taken from; 0 for all", least=0)
+    max_factor_size: int = _setting(4096, "a larger factor keeps only its diagonal", least=1, most=16_384)
+    background_decomposition: bool = _setting(True, "decompose large factors while training goes on")
 
     critic_hidden_sizes: tuple[int, ...] = _setting((64, 64), "of a separate critic", least=1, most=16_384)
     critic_activation: Activation = _setting("tanh", "of a separate critic")
@@ -70,6 +98,12 @@ class Settings:
     critic_learning_rate: float = _setting(0.3, "its longest step, in Gauss-Newton steps", above=0)
     critic_max_kl: float = _setting(0.02, "the bound on half its mean squared change per step", above=0)
     critic_momentum: float = _setting(0.5, "its momentum", least=0, below=1)
+
+    checkpoint_seconds: float = _setting(300.0, "between checkpoints", least=0)
+    keep_checkpoints: int = _setting(3, "how many of the latest stay", least=1)
+    log_interval: int = _setting(1, "updates between the rows of progress.csv", least=1)
+    eval_every: int = _setting(0, "steps between evaluations; 0 for none", least=0)
+    eval_episodes: int = _setting(10, "in each of them", least=1, most=1_000_000)
 
     @property
     def batch_size(self) -> int:
@@ -80,10 +114,8 @@ _IMAGES = {
     "num_envs": 32,
     "rollout_steps": 20,
     "normalize_advantages": False,
-    "network": "cnn",
+    "network": "paper_cnn",
     "shared_trunk": True,
-    "hidden_sizes": (512,),
-    "activation": "relu",
     "max_kl": 0.002,
     "max_kl_floor": 1.0,
     "measure_kl": False,
@@ -108,7 +140,30 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
     },
 }
 
+NETWORKS: Mapping[str, tuple[tuple[int, ...], Activation]] = {  # the dense layers that each has by default
+    "mlp": ((64, 64), "tanh"),
+    "paper_cnn": ((512,), "relu"),
+    "cnn": ((512,), "relu"),
+    "cnn_small": ((128,), "relu"),
+    "impala_cnn": ((256,), "relu"),
+}
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+ADJUSTABLE = frozenset(  # a resumed run may change these
+    (
+        "steps",
+        "backend",
+        "env_timeout",
+        "checkpoint_seconds",
+        "keep_checkpoints",
+        "log_interval",
+        "eval_every",
+        "eval_episodes",
+    )
+)
+ARCHITECTURE = (  # what stored weights need in order to mean the same
+    *("network", "shared_trunk", "hidden_sizes", "activation", "critic_hidden_sizes", "critic_activation"),
+    *("recurrent", "recurrent_size", "normalize_observations", "frame_stack"),
+)
 
 
 def checked(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,13 +171,27 @@ def checked(values: Mapping[str, Any]) -> dict[str, Any]:
     for name in values:
         if name not in FIELDS:
             raise InputError(f"Unknown setting {name}.{suggestion(name, FIELDS)}")
-    return {name: _convert(name, FIELDS[name].type, value) for name, value in values.items()}
+    converted = {name: _convert(name, FIELDS[name].type, value) for name, value in values.items()}
+    network = converted.get("network", "mlp")
+    if network not in (*NETWORKS, UNNAMED_NETWORK) and ":" not in network:
+        hint = (
+            " For memory, set recurrent."
+            if network.endswith(("lstm", "gru"))
+            else suggestion(network, NETWORKS)
+        )
+        raise InputError(
+            f"network must be one of {', '.join(NETWORKS)} or module:function, not {network!r}.{hint}"
+        )
+    return converted
 
 
 def resolve(preset: str, values: Mapping[str, Any]) -> Settings:
     if not isinstance(preset, str) or preset not in PRESETS:
         raise InputError(f"Unknown preset {preset}. Choose from: {', '.join(PRESETS)}.")
-    return Settings(**checked({**PRESETS[preset], **values}))
+    chosen = checked({**PRESETS[preset], **values})
+    sizes, activation = NETWORKS.get(chosen.get("network", "mlp"), ((), "relu"))
+    layers: dict[str, Any] = {"hidden_sizes": sizes, "activation": activation}
+    return Settings(**layers | {f"critic_{name}": value for name, value in layers.items()} | chosen)
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -131,7 +200,7 @@ def read_config(path: Path) -> dict[str, Any]:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise InputError("a config file is at most 1 MiB.")
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        names = {key: values.pop(key) for key in ("env", "preset") if key in values}
+        names = {key: _convert(key, str, values.pop(key)) for key in ("env", "preset") if key in values}
         return names | checked(values)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -143,15 +212,33 @@ def read_config(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: {error}") from None
 
 
+def parse_value(text: str) -> Any:
+    """A typed value: a Python literal, true or false, or else the text itself. Nothing is evaluated."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text.strip().lower(), text.strip()))
+    except (ValueError, SyntaxError, TypeError):
+        return text
+
+
 def _convert(name: str, kind: Any, value: Any) -> Any:
     if typing.get_origin(kind) is Literal:
         if value not in typing.get_args(kind):
             raise InputError(f"{name} must be one of {', '.join(typing.get_args(kind))}, not {value!r}.")
         return value
     if typing.get_origin(kind) is tuple:
+        item_kind = typing.get_args(kind)[0]
         if not isinstance(value, list | tuple):
-            raise InputError(f"{name} must be a list of whole numbers, not {value!r}.")
-        return tuple(_convert(name, int, item) for item in value)
+            items = "whole numbers" if item_kind is int else "texts"
+            raise InputError(f"{name} must be a list of {items}, not {value!r}.")
+        return tuple(_convert(name, item_kind, item) for item in value)
+    if typing.get_origin(kind) is dict:
+        if not isinstance(value, Mapping):
+            raise InputError(f"{name} must be a table of keys and values, not {value!r}.")
+        return _storable(name, value)
+    if kind is str:
+        if not isinstance(value, str):
+            raise InputError(f"{name} must be text, not {value!r}.")
+        return value.strip()
     if kind is bool:
         if not isinstance(value, bool):
             raise InputError(f"{name} must be true or false, not {value!r}.")
@@ -161,3 +248,18 @@ def _convert(name: str, kind: Any, value: Any) -> Any:
         raise InputError(f"{name} must be a {'whole' if kind is int else 'finite'} number, not {value!r}.")
     require_range(name, kind(value), **FIELDS[name].metadata["limits"])
     return kind(value)
+
+
+def _storable(name: str, value: Any) -> Any:
+    """The value as TOML and JSON will both give it back."""
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _storable(f"{name}.{key}", item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_storable(name, item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if not isinstance(value, str | int | float):
+        raise InputError(
+            f"{name} must be text, a number, true, false or a list, not {value!r}. Use a factory."
+        )
+    return value

@@ -5,11 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
 import tensorflow as tf
 
 from acktr.kfac_utils import dims
 
-__all__ = ["Bernoulli", "Categorical", "DiagGaussian", "Distribution", "Gaussian"]
+__all__ = ["Bernoulli", "Categorical", "DiagGaussian", "Distribution", "Gaussian", "MultiCategorical"]
 
 _IMPOSSIBLE_LOGIT = -1e9  # finite, so that p·log p is 0 and not NaN
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -112,6 +113,43 @@ class Categorical(Distribution):
     def fisher_factor(self, u: tf.Tensor) -> list[tf.Tensor]:
         scaled = tf.sqrt(self.probs) * u
         return [scaled - self.probs * tf.reduce_sum(scaled, axis=-1, keepdims=True)]
+
+
+class MultiCategorical(Distribution):
+    """Independent choices among `sizes` classes. The logits and the `mask` are joined: [*batch, Σ sizes]."""
+
+    def __init__(self, logits: Any, sizes: Sequence[int], *, mask: Any = None, **options: Any) -> None:
+        super().__init__([logits], **options)
+        self._real = np.arange(max(sizes)) < np.array(sizes)[:, None]  # [choices, most classes]
+        allowed = self._real if mask is None else self._padded(tf.cast(mask, tf.bool)) & self._real
+        self._choices = Categorical(self._padded(self.parameters[0]), mask=allowed)
+
+    def log_prob(self, outcomes: Any) -> tf.Tensor:
+        """Outcomes are [*batch, choices]."""
+        return tf.reduce_sum(self._choices.log_prob(outcomes), axis=-1)
+
+    def entropy(self) -> tf.Tensor:
+        return tf.reduce_sum(self._choices.entropy(), axis=-1)
+
+    def kl(self, other: Self) -> tf.Tensor:
+        return tf.reduce_sum(self._choices.kl(other._choices), axis=-1)
+
+    def sample(self, seed: Any = None) -> tf.Tensor:
+        return self._choices.sample(seed)
+
+    def mode(self) -> tf.Tensor:
+        return self._choices.mode()
+
+    def fisher_factor(self, u: tf.Tensor) -> list[tf.Tensor]:
+        [padded] = self._choices.fisher_factor(self._padded(u))
+        joined = tf.reshape(padded, [*self.batch_shape, self._real.size])
+        return [tf.gather(joined, np.flatnonzero(self._real), axis=-1)]
+
+    def _padded(self, joined: tf.Tensor) -> tf.Tensor:
+        """[..., Σ sizes] → [..., choices, most classes]."""
+        if self._real.all():
+            return tf.reshape(joined, [*dims(joined)[:-1], *self._real.shape])
+        return tf.gather(joined, np.cumsum(self._real).reshape(self._real.shape) - 1, axis=-1)
 
 
 class _Elementwise(Distribution):

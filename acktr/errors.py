@@ -2,9 +2,10 @@
 
 import difflib
 import operator
+import traceback
 from collections.abc import Iterable
 
-__all__ = ["CurvatureWarning", "InputError", "TrainingError"]
+__all__ = ["CurvatureWarning", "InputError", "RunWarning", "TrainingError"]
 
 
 class InputError(ValueError):
@@ -17,6 +18,23 @@ class TrainingError(RuntimeError):
 
 class CurvatureWarning(UserWarning):
     """A variable gets a cruder curvature block than the user may expect."""
+
+
+class RunWarning(UserWarning):
+    """The work goes on, but not quite as it was asked for."""
+
+
+def describe(error: BaseException) -> str:
+    """Someone else's exception on one line, with the place that raised it."""
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}{place}"
+
+
+def missing_extra(needed_by: str, extra: str) -> InputError:
+    return InputError(
+        f'{needed_by} needs the {extra} extra. In the acktr checkout, run: pip install ".[{extra}]"'
+    )
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

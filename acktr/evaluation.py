@@ -1,35 +1,66 @@
 """Scores a policy on fresh episodes."""
 
-from collections.abc import Callable
+import contextlib
+import random
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from acktr.acting import Actor
 from acktr.common.episodes import EpisodeTracker
-from acktr.common.vector import Environments
-from acktr.errors import TrainingError
+from acktr.common.vector import Environments, checked
+from acktr.errors import RunWarning
 
 __all__: list[str] = []
 
-MAX_EPISODE_STEPS = 200_000
+DEFAULT_MAX_STEPS = 30_000  # where the environment states no time limit; a whole Atari game fits
 
 
-def play_episodes(
-    environments: Environments, act: Callable[[np.ndarray], np.ndarray], count: int
-) -> list[float]:
+def play_episodes(start: Callable[[], Environments], actor: Actor, count: int, max_steps: int) -> list[float]:
     """Raw returns. Each environment's share is fixed beforehand, so that short episodes are not favoured."""
-    owed = np.bincount(np.arange(count) % environments.count, minlength=environments.count)
-    tracker, returns, observations = EpisodeTracker(environments.count), [], environments.reset()
-    waited = 0
-    while owed.any():
-        step, waited = environments.step(act(observations)), waited + 1
-        observations = step.observations
-        for episode in tracker.record(step):
-            if owed[episode.environment]:
-                owed[episode.environment] -= 1
-                returns.append(episode.score)
-                waited = 0
-        if waited > MAX_EPISODE_STEPS:
-            raise TrainingError(
-                f"No episode ended in {MAX_EPISODE_STEPS:,} steps. Give the environment a time limit."
+    returns: list[float] = []
+    capped = 0
+    while len(returns) < count:  # an environment whose episode is cut off leaves its share to new ones
+        with contextlib.closing(start()) as environments:
+            owed = np.bincount(
+                np.arange(count - len(returns)) % environments.count, minlength=environments.count
             )
+            tracker, observations = EpisodeTracker(environments.count), environments.reset()
+            actor.reset()
+            while owed.any():
+                step = checked(environments.step(actor._act(observations, environments.masks)))
+                observations = step.observations
+                actor.reset(step.starts)
+                for episode in tracker.record(step, max_steps):
+                    index = episode.environment
+                    if owed[index]:
+                        returns.append(episode.score)
+                        cut_off = not (step.terminated[index] or step.truncated[index])
+                        owed[index], capped = 0 if cut_off else owed[index] - 1, capped + cut_off
+    if capped:
+        warnings.warn(
+            f"{capped} of {count} episodes were cut off at {max_steps:,} steps.", RunWarning, stacklevel=3
+        )
     return returns
+
+
+def confidence_interval(returns: Sequence[float]) -> tuple[float, float] | None:
+    """Student's 95% interval for the mean. One episode has none."""
+    from scipy.special import stdtrit
+
+    if len(returns) < 2:
+        return None
+    half = stdtrit(len(returns) - 1, 0.975) * np.std(returns, ddof=1) / np.sqrt(len(returns))
+    return float(np.mean(returns) - half), float(np.mean(returns) + half)
+
+
+@contextlib.contextmanager
+def global_randomness_kept() -> Iterator[None]:
+    """Some environments draw from the global generators, and would go on differently after an evaluation."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)

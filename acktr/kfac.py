@@ -157,6 +157,12 @@ class KfacOptimizer(tf.Module):
     def skipped_steps(self) -> tf.Variable:
         return self._descent.skipped_steps
 
+    @property
+    def statistics_finite(self) -> tf.Variable:
+        """Whether the latest statistics were. Steps are skipped while they are not."""
+        self._require_built()
+        return self._fisher.last_update_finite
+
     @_as_written
     def step(self, *batch: Any) -> StepInfo:
         """Updates the statistics from `loss_fn(*batch)`, then takes one step on its gradient."""

@@ -1,40 +1,54 @@
 """One ACKTR update: the actor's and the critic's losses, and their K-FAC steps."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from acktr.config import Settings
+from acktr.config import LOG_STD_LIMITS, Settings
 from acktr.curvature.layers import KINDS
 from acktr.curvature.tracing import GraphFunction
 from acktr.distributions import Distribution, Gaussian
+from acktr.errors import InputError, TrainingError
 from acktr.kfac import KfacOptimizer, StepInfo
-from acktr.policies import ActorCritic
+from acktr.policies import ActorCritic, History
 from acktr.runner import Rollout
 
 __all__: list[str] = []
 
-_CNN_CHUNK = 160  # frames per backward pass, which bounds the memory of the activations
-_KL_SAMPLE = 64  # frames on which a CNN's KL is measured for the logs
-_SHARED_VALUE_STD = (
-    0.5  # weighs the value against the policy in a shared trust region, as in the paper's code
-)
+_CHUNK = 160  # transitions per backward pass of a large network, which bounds the activations' memory
+_KL_SAMPLE = 64  # transitions on which a large network's KL is measured for the logs
 _BLOCKS = {
-    "kronecker": {},
-    "diagonal": dict.fromkeys(("dense", "conv", "bias"), "diagonal"),
+    "diagonal": dict.fromkeys(("dense", "conv", "depthwise", "bias"), "diagonal"),
     "none": dict.fromkeys(KINDS, "identity"),
 }
+_SKIP_CAUSES = (
+    None,
+    "no step along the natural gradient kept the KL within its bound",
+    "the gradient was not finite",
+    "the curvature statistics were not finite",
+)
 
 
 class Batch(NamedTuple):
-    inputs: tf.Tensor
+    """Each tensor has a row per transition, or for a recurrent policy per environment: [B, T, ...]."""
+
+    inputs: Sequence[tf.Tensor]
+    history: History | None
     actions: tf.Tensor
+    masks: tf.Tensor | None
     advantages: tf.Tensor
     returns: tf.Tensor
     weights: tf.Tensor | None
+
+    def rows(self, which: slice) -> "Batch":
+        return tf.nest.map_structure(lambda tensor: None if tensor is None else tensor[which], self)
+
+    @property
+    def transitions(self) -> int:
+        return self.returns.shape.num_elements()
 
 
 class Objective(NamedTuple):
@@ -49,57 +63,111 @@ class UpdateReport(NamedTuple):
     kl: float  # the policy's, measured
     vFv: float
     scale: float
-    skipped: float
+    skipped: str | None  # why the actor or the critic did not move
 
 
 class Learner:
-    def __init__(self, policy: ActorCritic, settings: Settings, weighted: bool, seed: int) -> None:
-        self._policy, self._settings, self._weighted = policy, settings, weighted
+    """`stored` is what `arrays` gave in an earlier process. It is put in place at the first update."""
+
+    def __init__(
+        self,
+        policy: ActorCritic,
+        settings: Settings,
+        weighted: bool,
+        seed: int,
+        stored: Mapping[str, np.ndarray],
+    ) -> None:
+        self._policy, self._settings, self._weighted, self._stored = policy, settings, weighted, stored
+        self._joint, self._built = settings.shared_trunk or settings.joint_update, False
+        per_row = settings.rollout_steps if policy.state_size else 1
         common: dict[str, Any] = {
             "damping": settings.damping,
             "factored_damping": settings.factored_damping,
             "stats_decay": settings.stats_decay,
-            "subsample": settings.subsample or None,
-            "default_blocks": _BLOCKS[settings.curvature],
-            "compile": not policy.is_cnn,
+            "subsample": -(-settings.subsample // per_row) or None,
+            "default_blocks": _BLOCKS.get(settings.curvature),
+            "max_factor_size": settings.max_factor_size,
+            "decomposition_lag": None if settings.background_decomposition else 0,
+            "cold_steps": settings.cold_steps,
+            "cold_max_norm": settings.cold_max_norm,
+            "compile": policy.is_mlp,
             "seed": seed,
         }
         self._actor = _Trainable(
-            self._shared_objective if settings.shared_trunk else self._actor_objective,
-            policy.variables if settings.shared_trunk else policy.actor_variables(),
-            learning_rate=settings.learning_rate,
+            self._joint_objective if self._joint else self._actor_objective,
+            policy.trainable("actor", "policy", *(("critic", "value") if self._joint else ())),
+            series=settings.curvature == "series",
             momentum=settings.momentum,
             measure_kl=settings.measure_kl,
             **common,
         )
         self._critic = None
-        if not settings.shared_trunk:
+        if not self._joint:
             self._critic = _Trainable(
                 self._critic_objective,
-                policy.critic_variables(),
+                policy.trainable("critic", "value"),
+                series=settings.curvature == "series",
                 learning_rate=settings.critic_learning_rate,
                 max_kl=settings.critic_max_kl,
                 momentum=settings.critic_momentum,
                 estimation_mode="exact",  # one output, so the Gauss-Newton matrix takes a single pass
                 **common,
             )
+        self._trainables = {"actor": self._actor} | ({"critic": self._critic} if self._critic else {})
         self._update = GraphFunction(self._update_graph)
 
-    def update(self, rollout: Rollout, max_kl: float) -> UpdateReport:
-        advantages = rollout.advantages
+    def update(self, rollout: Rollout, max_kl: float, learning_rate: float) -> UpdateReport:
+        batch = self._batch(rollout)
+        if not self._built:
+            self._build(batch)
+        try:
+            *figures, actor, critic = (
+                self._update(batch, np.float32([max_kl, learning_rate])).numpy().tolist()
+            )
+        except tf.errors.OpError as error:
+            raise TrainingError(f"The update failed in TensorFlow: {error.message.strip()}") from error
+        causes = {"actor": _SKIP_CAUSES[int(actor)], "critic": _SKIP_CAUSES[int(critic)]}
+        skipped = [f"for the {role}, {cause}" for role, cause in causes.items() if cause]
+        return UpdateReport._make([*figures, "; ".join(skipped) or None])
+
+    def arrays(self) -> Mapping[str, np.ndarray]:
+        """Factors, eigenbases, pending decompositions, momentum and counters."""
+        return {name: v.numpy() for name, v in self._state().items()} if self._built else self._stored
+
+    def _build(self, batch: Batch) -> None:
+        for trainable in self._trainables.values():
+            trainable.optimizer.build(batch)  # here, so that its check stays out of the graph
+        for name, variable in self._state().items() if self._stored else ():
+            if name not in self._stored or self._stored[name].shape != variable.shape:
+                raise InputError(f"The checkpoint's {name} does not fit the network. Use init_from instead.")
+            variable.assign(self._stored[name])
+        self._built, self._stored = True, {}
+
+    def _state(self) -> dict[str, tf.Variable]:
+        found = (_variables(t.optimizer, f"optimizer/{role}", set()) for role, t in self._trainables.items())
+        return {name: variable for pairs in found for name, variable in pairs}
+
+    def _batch(self, rollout: Rollout) -> Batch:
+        advantages, count = rollout.advantages, len(rollout.state)
         if self._settings.normalize_advantages and rollout.valid.sum() > 1:
             known = advantages[rollout.valid]
             advantages = (advantages - known.mean()) / (known.std() + np.float32(1e-8))
         weights = rollout.valid.astype(np.float32) if self._weighted else None
-        batch = Batch(rollout.inputs, rollout.actions, advantages, rollout.returns, weights)
-        for trainable in filter(None, (self._actor, self._critic)):
-            trainable.optimizer.build(batch)  # here, so that its check stays out of the graph
-        return UpdateReport(*self._update(batch, np.float32(max_kl)).numpy().tolist())
+        batch = Batch(
+            rollout.inputs, None, rollout.actions, rollout.masks, advantages, rollout.returns, weights
+        )
+        if not self._policy.state_size:
+            return batch
+
+        def by_environment(rows: np.ndarray | None) -> np.ndarray | None:
+            return None if rows is None else rows.reshape(-1, count, *rows.shape[1:]).swapaxes(0, 1)
+
+        history = History(rollout.state, by_environment(rollout.starts))
+        return tf.nest.map_structure(by_environment, batch)._replace(history=history)
 
     def _actor_objective(self, batch: Batch, outputs: tf.Tensor | None = None) -> Objective:
         """−mean(A · log π) − c · entropy."""
-        outputs = self._policy.heads(batch.inputs)[0] if outputs is None else outputs
-        policy = self._policy.distribution(outputs, weights=batch.weights)
+        policy = self._distribution(batch, outputs)
         entropy = policy.average(policy.entropy())
         surrogate = policy.average(batch.advantages * policy.log_prob(batch.actions))
         loss = -surrogate - self._settings.entropy_coef * entropy
@@ -107,37 +175,44 @@ class Learner:
 
     def _critic_objective(self, batch: Batch) -> Objective:
         """½ mean((V − return)²). Under a unit Gaussian, its Fisher is the Gauss-Newton matrix."""
-        value = Gaussian(self._policy.heads(batch.inputs)[1], weights=batch.weights)
+        value = Gaussian(self._policy.heads(batch.inputs, batch.history)[1], weights=batch.weights)
         return Objective(-value.average(value.log_prob(batch.returns)), [value], [])
 
-    def _shared_objective(self, batch: Batch) -> Objective:
-        outputs, values = self._policy.heads(batch.inputs)
-        actor, value = (
-            self._actor_objective(batch, outputs),
-            Gaussian(values, _SHARED_VALUE_STD, weights=batch.weights),
+    def _joint_objective(self, batch: Batch) -> Objective:
+        """The actor's loss + c · mean((V − return)²), in one trust region."""
+        outputs, values = self._policy.heads(batch.inputs, batch.history)
+        actor = self._actor_objective(batch, outputs)
+        value = Gaussian(values, self._settings.value_std, weights=batch.weights)
+        loss = actor.loss + self._settings.value_coef * value.average(
+            tf.square(values[..., 0] - batch.returns)
         )
-        loss = actor.loss + self._settings.value_coef * value.average(tf.square(values - batch.returns))
         return Objective(loss, [*actor.predictions, value], actor.logged)
 
-    def _update_graph(self, batch: Batch, max_kl: tf.Tensor) -> tf.Tensor:
-        """The whole update, as a single TensorFlow call."""
-        policy, settings = self._policy, self._settings
-        stride = max(1, batch.inputs.shape[0] // _KL_SAMPLE) if policy.is_cnn else 1
-        before = policy.distribution(policy.heads(batch.inputs[::stride])[0])
+    def _distribution(self, batch: Batch, outputs: tf.Tensor | None = None) -> Any:
+        outputs = self._policy.heads(batch.inputs, batch.history)[0] if outputs is None else outputs
+        return self._policy.distribution(outputs, batch.masks, weights=batch.weights)
 
-        self._actor.optimizer.max_kl = max_kl
-        self._actor.optimizer.update_statistics(batch)
+    def _update_graph(self, batch: Batch, schedule: tf.Tensor) -> tf.Tensor:
+        """The whole update, as a single TensorFlow call."""
+        policy, settings, actor = self._policy, self._settings, self._actor
+        sample = batch.rows(np.s_[:: 1 if policy.is_mlp else max(1, batch.transitions // _KL_SAMPLE)])
+        before = self._distribution(sample)
+
+        actor.optimizer.max_kl, actor.optimizer.learning_rate = tf.unstack(schedule)
+        actor.optimizer.update_statistics(batch)
         # Exploration would collapse if the log-std took its whole natural gradient.
-        info, logged = self._actor.descend(batch, slowed=policy.log_std, rate=settings.log_std_rate)
-        kl, skipped = info.kl, info.skipped
-        if settings.shared_trunk or not settings.measure_kl:  # else the optimizer has measured this very KL
-            kl = before.average(before.kl(policy.distribution(policy.heads(batch.inputs[::stride])[0])))
+        info, logged = actor.descend(batch, slowed=policy.log_std, rate=settings.log_std_rate)
+        if policy.log_std is not None:  # beyond these, float32 can no longer tell the noise from the mean
+            policy.log_std.assign(tf.clip_by_value(policy.log_std, *LOG_STD_LIMITS))
+        kl, critic_skip = info.kl, tf.constant(0.0)
+        if self._joint or not settings.measure_kl:  # else the optimizer has measured this very KL
+            kl = before.average(before.kl(self._distribution(sample)))
 
         if self._critic:
             self._critic.optimizer.update_statistics(batch)
             for _ in range(settings.critic_steps):
-                skipped |= self._critic.descend(batch)[0].skipped
-        return tf.stack([*logged, kl, info.vFv, info.scale, tf.cast(skipped, tf.float32)])
+                critic_skip = tf.maximum(critic_skip, self._critic.skip_cause(self._critic.descend(batch)[0]))
+        return tf.stack([*logged, kl, info.vFv, info.scale, actor.skip_cause(info), critic_skip])
 
 
 class _Trainable:
@@ -146,16 +221,17 @@ class _Trainable:
     def __init__(
         self,
         objective: Callable[[Batch], Objective],
-        variables: Sequence[tf.Variable],
+        variables: Sequence[Any],
+        series: bool,
         compile: bool,
         **options: Any,
     ) -> None:
         self._objective, self._variables = objective, list(variables)
+        cells = [(v, "series_long") for v in variables if series and v.name.endswith("_state/kernel:0")]
         self.optimizer = KfacOptimizer(
-            lambda batch: objective(batch)[:2], variables, jit_compile=compile, **options
+            lambda batch: objective(batch)[:2], variables, blocks=cells, jit_compile=compile, **options
         )
-        evaluate = self._evaluate if compile else self._evaluate_in_chunks
-        self._gradients = GraphFunction(evaluate, jit_compile=compile)
+        self._gradients = GraphFunction(self._evaluate if compile else self._evaluate_in_chunks, compile)
 
     def descend(
         self, batch: Batch, slowed: tf.Variable | None = None, rate: float = 1
@@ -164,19 +240,39 @@ class _Trainable:
         pairs = [(rate * g if v is slowed else g, v) for g, v in zip(gradients, self._variables, strict=True)]
         return self.optimizer.apply_gradients(pairs), logged
 
+    def skip_cause(self, info: StepInfo) -> tf.Tensor:
+        """An index into `_SKIP_CAUSES`."""
+        cause = tf.where(
+            self.optimizer.statistics_finite, tf.where(tf.math.is_finite(info.vFv), 1.0, 2.0), 3.0
+        )
+        return tf.where(info.skipped, cause, 0.0)
+
     def _evaluate(self, batch: Batch) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        objective = self._objective(batch)
-        return tf.gradients(objective.loss, self._variables), objective.logged
+        with tf.GradientTape() as tape:
+            objective = self._objective(batch)
+        gradients = tape.gradient(objective.loss, self._variables, unconnected_gradients="zero")
+        return [tf.convert_to_tensor(gradient) for gradient in gradients], objective.logged
 
     def _evaluate_in_chunks(self, batch: Batch) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        size, total = batch.inputs.shape[0], None
+        size, total = batch.returns.shape[0], None
         weights = tf.ones(size) if batch.weights is None else batch.weights
-        for start in range(0, size, _CNN_CHUNK):
+        length = max(1, _CHUNK * size // batch.transitions)
+        for chunk in (slice(start, start + length) for start in range(0, size, length)):
             with tf.control_dependencies(tf.nest.flatten(total) if total else []):  # one chunk at a time
-                chunk = slice(start, start + _CNN_CHUNK)
-                part = self._evaluate(Batch(*(None if rows is None else rows[chunk] for rows in batch)))
+                part = self._evaluate(batch.rows(chunk))
             share = tf.math.divide_no_nan(tf.reduce_sum(weights[chunk]), tf.reduce_sum(weights))
             part = tf.nest.map_structure(functools.partial(tf.multiply, share), part)
             total = tf.nest.map_structure(tf.add, total, part) if total else part
         assert total is not None
         return total
+
+
+def _variables(node: Any, path: str, seen: set[int]) -> Iterator[tuple[str, tf.Variable]]:
+    """What `tf.train.Checkpoint` would store, each variable under the first path that leads to it."""
+    if id(node) in seen:
+        return
+    seen.add(id(node))
+    if isinstance(node, tf.Variable):
+        yield path, node
+    for name, child in tf.train.TrackableView.children(node).items():
+        yield from _variables(child, f"{path}/{name.lstrip('_')}", seen)

@@ -1,98 +1,213 @@
 """The layers that policies are built from."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+import random
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from acktr.common.spaces import Observations
+from acktr.common.observations import Part
+from acktr.errors import InputError, describe
 
-_ACTIVATIONS: dict[str, tuple[Callable[[Any], Any], ...]] = {  # in TensorFlow, and in NumPy
-    "linear": (lambda x: x, lambda x: x),
-    "tanh": (tf.tanh, np.tanh),
-    "relu": (tf.nn.relu, lambda x: np.maximum(x, 0)),
-}
 HIDDEN_GAIN = math.sqrt(2)
+TrunkFunction = Callable[[Any], Any]
 
 
-class Layer(tf.Module):
+class Ops(NamedTuple):
+    """Dense and recurrent layers also run in NumPy, as a TensorFlow call costs as much as a vector step."""
+
+    read: Callable[[tf.Variable], Any]
+    concat: Callable[[Sequence[Any], int], Any]
+    activations: Mapping[str, Callable[[Any], Any]]
+
+
+TENSORFLOW = Ops(
+    lambda variable: variable,
+    tf.concat,
+    {"linear": lambda x: x, "tanh": tf.tanh, "relu": tf.nn.relu, "elu": tf.nn.elu},
+)
+NUMPY = Ops(
+    lambda variable: variable.numpy(),
+    np.concatenate,
+    {
+        "linear": lambda x: x,
+        "tanh": np.tanh,
+        "relu": lambda x: np.maximum(x, 0),
+        "elu": lambda x: np.maximum(x, np.expm1(np.minimum(x, 0))),
+    },
+)
+
+
+class Weights:
+    """Makes a policy's variables, fresh or from stored arrays, and keeps them by name."""
+
+    def __init__(self, rng: np.random.Generator, stored: Mapping[str, np.ndarray] | None = None) -> None:
+        self.rng, self._stored = rng, stored
+        self.named: dict[str, Any] = {}
+
+    def value(self, name: str, shape: Sequence[int], fresh: Callable[[], Any]) -> Any:
+        if self._stored is None:
+            return fresh()
+        array = self._stored.get(name)
+        if array is None or array.shape != tuple(shape):
+            found = "none" if array is None else f"shape {array.shape}"
+            raise InputError(f"The network needs {name} of shape {tuple(shape)}, but the file has {found}.")
+        if array.dtype.kind not in "fiub" or not np.isfinite(array).all():
+            raise InputError(f"The file's {name} is not finite.")
+        return array
+
+    def add(self, name: str, shape: Sequence[int], fresh: Callable[[], Any]) -> tf.Variable:
+        self.named[name] = tf.Variable(np.asarray(self.value(name, shape, fresh), np.float32), name=name)
+        return self.named[name]
+
+    def adopt(self, name: str, variable: Any) -> None:
+        variable.assign(self.value(name, variable.shape, variable.numpy))
+        self.named[name] = variable
+
+
+class Layer:
     """A dense layer, or with a kernel of rank 4 a convolution. Orthogonal weights, zero biases."""
 
     def __init__(
         self,
+        weights: Weights,
         name: str,
         shape: Sequence[int],
-        activation: str,
-        gain: float,
-        rng: np.random.Generator,
-        stride: int = 1,
+        activation: str = "linear",
+        gain: float = HIDDEN_GAIN,
     ) -> None:
-        super().__init__()
-        self.kernel = tf.Variable(gain * _orthogonal(shape, rng), dtype=tf.float32, name=f"{name}/kernel")
-        self.bias = tf.Variable(tf.zeros(shape[-1]), name=f"{name}/bias")
-        self._activation, self._stride = activation, stride
+        self.kernel = weights.add(f"{name}/kernel", shape, lambda: gain * _orthogonal(shape, weights.rng))
+        self.bias = weights.add(f"{name}/bias", shape[-1:], lambda: np.zeros(shape[-1]))
+        self._activation = activation
 
-    def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        dense = self.kernel.shape.rank == 2
-        y = x @ self.kernel if dense else tf.nn.conv2d(x, self.kernel, self._stride, "VALID")
-        return _ACTIVATIONS[self._activation][0](tf.nn.bias_add(y, self.bias))
+    def dense(self, ops: Ops) -> Callable[[Any], Any]:
+        """In NumPy, the function at the present weights."""
+        kernel, bias, activation = (
+            ops.read(self.kernel),
+            ops.read(self.bias),
+            ops.activations[self._activation],
+        )
+        return lambda x: activation(x @ kernel + bias)
 
-
-class Mlp(tf.Module):
-    def __init__(self, layers: Sequence[Layer]) -> None:
-        super().__init__()
-        self.layers = list(layers)
-
-    def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        for layer in self.layers:
-            x = layer(x)
-        return x
-
-    def in_numpy(self) -> Callable[[np.ndarray], np.ndarray]:
-        """The same function at the present weights. A TensorFlow call costs as much as a vector step."""
-        layers = [(ly.kernel.numpy(), ly.bias.numpy(), _ACTIVATIONS[ly._activation][1]) for ly in self.layers]
-
-        def forward(x: np.ndarray) -> np.ndarray:
-            for kernel, bias, activation in layers:
-                x = activation(x @ kernel + bias)
-            return x
-
-        return forward
+    def convolve(self, x: tf.Tensor, stride: int = 1, padding: str = "VALID") -> tf.Tensor:
+        y = tf.nn.bias_add(tf.nn.conv2d(x, self.kernel, stride, padding), self.bias)
+        return TENSORFLOW.activations[self._activation](y)
 
 
-class Convolutions(tf.Module):
-    """The ACKTR paper's image trunk: 32 8×8/4, 64 4×4/2 and 32 3×3/1, with ReLUs, flattened.
+def pixels(images: tf.Tensor, part: Part, cell: int = 1) -> tf.Tensor:
+    """Any layout → [B, rows, columns, channels] in [0, 1], where a row is `cell` pixels high and wide."""
+    before, height, width, after = part.picture
+    rows, columns = height // cell, width // cell
+    cropped = tf.reshape(images, [-1, before, height, width * after])[
+        :, :, : rows * cell, : columns * cell * after
+    ]
+    cells = tf.transpose(
+        tf.reshape(cropped, [-1, before, rows, cell, columns, cell * after]), [0, 2, 4, 1, 3, 5]
+    )
+    channels = before * cell * cell * after
+    return tf.cast(tf.reshape(cells, [-1, rows, columns, channels]), tf.float32) * (1 / part.white)
+
+
+class Convolutions:
+    """8×8/4, 4×4/2 and perhaps 3×3/1, with ReLUs, flattened.
 
     The first is computed as a 2×2/1 convolution over 4×4 cells of pixels. That is the same layer with its
     inputs in another order, and faster on a CPU.
     """
 
-    def __init__(self, name: str, observations: Observations, rng: np.random.Generator) -> None:
-        super().__init__()
-        self._channels_first = observations.channels_first
-        channels, height, width = np.roll(observations.shape, 0 if self._channels_first else 1).tolist()
-        self._cells = rows, columns = height // 4, width // 4
-        self._channels, inputs, self.layers = channels, 16 * channels, []
-        for index, (window, stride, filters) in enumerate([(2, 1, 32), (4, 2, 64), (3, 1, 32)]):
-            shape = (window, window, inputs, filters)
-            self.layers.append(Layer(f"{name}/conv{index}", shape, "relu", HIDDEN_GAIN, rng, stride))
-            rows, columns, inputs = (rows - window) // stride + 1, (columns - window) // stride + 1, filters
-        self.size = rows * columns * inputs
+    _SHAPES = ((2, 1), (4, 2), (3, 1))  # window, stride
+    _FEWEST_CELLS = 9  # what they need; a smaller image is padded
+
+    def __init__(self, weights: Weights, name: str, part: Part, filters: Sequence[int]) -> None:
+        before, height, width, after = part.picture
+        self._part, self._padding = part, [max(self._FEWEST_CELLS - side // 4, 0) for side in (height, width)]
+        sides, channels = np.array([height // 4, width // 4]) + self._padding, 16 * before * after
+        self.layers = []
+        for index, (count, (window, stride)) in enumerate(zip(filters, self._SHAPES, strict=False)):
+            self.layers.append(
+                Layer(weights, f"{name}/conv{index}", (window, window, channels, count), "relu")
+            )
+            sides, channels = (sides - window) // stride + 1, count
+        self.size = int(sides.prod()) * channels
 
     def __call__(self, images: tf.Tensor) -> tf.Tensor:
-        (rows, columns), channels = self._cells, self._channels
-        if self._channels_first:
-            cells = tf.reshape(images[:, :, : 4 * rows, : 4 * columns], [-1, channels, rows, 4, columns, 4])
-            cells = tf.transpose(cells, [0, 2, 4, 1, 3, 5])
-        else:
-            cells = tf.reshape(images[:, : 4 * rows, : 4 * columns], [-1, rows, 4, columns, 4 * channels])
-            cells = tf.transpose(cells, [0, 1, 3, 2, 4])
-        x = tf.cast(tf.reshape(cells, [-1, rows, columns, 16 * channels]), tf.float32) * (1 / 255)
-        for layer in self.layers:
-            x = layer(x)
+        x = pixels(images, self._part, cell=4)
+        if any(self._padding):
+            x = tf.pad(x, [[0, 0], *([0, extra] for extra in self._padding), [0, 0]])
+        for layer, (_, stride) in zip(self.layers, self._SHAPES, strict=False):
+            x = layer.convolve(x, stride)
         return tf.reshape(x, [-1, self.size])
+
+
+class Impala:
+    """The residual network of Espeholt et al. (2018): three stages of a convolution, a pool and two blocks."""
+
+    def __init__(self, weights: Weights, name: str, part: Part) -> None:
+        before, height, width, after = part.picture
+        self._part, self._stages, channels = part, [], before * after
+        for stage, depth in enumerate((16, 32, 32)):
+            shapes = enumerate((3, 3, inputs, depth) for inputs in (channels, *[depth] * 4))
+            self._stages.append([Layer(weights, f"{name}/conv{stage}{i}", s, gain=1) for i, s in shapes])
+            channels = depth
+        self.size = math.ceil(height / 8) * math.ceil(width / 8) * channels
+
+    def __call__(self, images: tf.Tensor) -> tf.Tensor:
+        x = pixels(images, self._part)
+        for entry, *rest in self._stages:
+            x = tf.nn.max_pool2d(entry.convolve(x, 1, "SAME"), 3, 2, "SAME")
+            for first, second in (rest[:2], rest[2:]):
+                x += second.convolve(tf.nn.relu(first.convolve(tf.nn.relu(x), 1, "SAME")), 1, "SAME")
+        return tf.nn.relu(tf.reshape(x, [-1, self.size]))
+
+
+def image_encoder(weights: Weights, name: str, part: Part, network: str) -> Convolutions | Impala:
+    if network == "impala_cnn":
+        return Impala(weights, name, part)
+    filters = {"paper_cnn": (32, 64, 32), "cnn": (32, 64, 64), "cnn_small": (8, 16)}
+    return Convolutions(weights, name, part, filters[network])
+
+
+class KerasTrunk:
+    """The user's function, from Keras inputs to features. Nested observations come as a dict by path."""
+
+    def __init__(self, weights: Weights, name: str, parts: Sequence[Part], function: TrunkFunction) -> None:
+        import keras
+
+        self._parts, self._shapes = parts, [_keras_shape(part) for part in parts]
+        inputs = [keras.Input(shape) for shape in self._shapes]
+        named = {"/".join(map(str, part.path)): x for part, x in zip(parts, inputs, strict=True)}
+        argument = named if parts[0].path else inputs[0]
+        outside = random.getstate()
+        random.seed(int(weights.rng.integers(2**63)))  # Keras seeds its initialisers from it
+        try:
+            features = function(argument)
+            features = features(argument) if isinstance(features, keras.Layer) else features
+            if not isinstance(features, keras.KerasTensor):
+                raise TypeError(f"it returned {type(features).__name__}, not a Keras tensor or layer")
+            self._model = keras.Model(inputs, keras.layers.Flatten(dtype="float32")(features))
+        except Exception as error:
+            raise InputError(f"The network function failed on {argument}: {describe(error)}") from error
+        finally:
+            random.setstate(outside)
+        self.size = self._model.output.shape[-1]
+        for index, variable in enumerate(self._model.weights):
+            weights.adopt(f"{name}/keras{index}", variable)
+
+    def __call__(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+        shaped = [
+            pixels(x, part) if part.white else tf.reshape(x, [-1, *shape])
+            for x, part, shape in zip(inputs, self._parts, self._shapes, strict=True)
+        ]
+        return self._model(shaped, training=False)
+
+
+def _keras_shape(part: Part) -> tuple[int, ...]:
+    if part.white:
+        before, height, width, after = part.picture
+        return height, width, before * after
+    return (part.size,) if part.classes or not part.shape else part.shape
 
 
 def _orthogonal(shape: Sequence[int], rng: np.random.Generator) -> np.ndarray:

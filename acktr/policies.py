@@ -1,147 +1,251 @@
-"""Actor-critic networks, with shared or separate trunks and categorical or Gaussian actions."""
+"""Actor-critic networks, with shared or separate trunks and categorical or Gaussian actions.
+
+`inputs` is one array per part of the observation, and `outputs` are logits or the means of actions. `state` is
+the trunks' memory, [B, state_size]; without a recurrent cell its width is zero.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from acktr.common.actions import Actions
 from acktr.common.normalizers import RunningMoments
-from acktr.common.spaces import Actions, Observations
+from acktr.common.observations import Observations, Part
 from acktr.config import Settings
 from acktr.curvature.tracing import GraphFunction
-from acktr.distributions import Categorical, DiagGaussian
-from acktr.networks import HIDDEN_GAIN, Convolutions, Layer, Mlp
+from acktr.distributions import DiagGaussian, MultiCategorical
+from acktr.networks import NUMPY, TENSORFLOW, KerasTrunk, Layer, Ops, TrunkFunction, Weights, image_encoder
+from acktr.recurrent import Cell
 
 __all__: list[str] = []
 
-Forward = Callable[[np.ndarray], np.ndarray]
+Inputs = Sequence[Any]
 
 
-class Trunk(tf.Module):
-    """Inputs → features: convolutions if there are any, then dense layers."""
+class History(NamedTuple):
+    """What a recurrent policy needs besides its inputs, which then are sequences: [B, T, ...]."""
+
+    state: Any  # before the first step
+    starts: Any  # [B, T]: the step begins an episode
+
+
+class Trunk:
+    """Inputs → features: the user's Keras layers or any convolutions, then dense layers, then any cell."""
 
     def __init__(
         self,
-        name: str,
-        observations: Observations,
-        cnn: bool,
-        sizes: Sequence[int],
-        activation: str,
-        rng: Any,
+        weights: Weights,
+        role: str,
+        parts: Sequence[Part],
+        settings: Settings,
+        function: TrunkFunction | None,
     ) -> None:
-        super().__init__()
-        self.convolutions = Convolutions(name, observations, rng) if cnn else None
-        widths = [self.convolutions.size if self.convolutions else observations.size, *sizes]
+        self._keras = KerasTrunk(weights, role, parts, function) if function else None
+        self.encoders = {
+            index: image_encoder(weights, f"{role}/{part.name}", part, settings.network)
+            for index, part in enumerate(parts)
+            if part.white and settings.network != "mlp" and not function
+        }
+        sizes = [self.encoders[i].size if i in self.encoders else part.size for i, part in enumerate(parts)]
+        hidden, activation = settings.hidden_sizes, settings.activation
+        if role == "critic":
+            hidden, activation = settings.critic_hidden_sizes, settings.critic_activation
+        widths = [self._keras.size if self._keras else sum(sizes), *hidden]
         shapes = enumerate(itertools.pairwise(widths))
-        self.dense = Mlp(
-            [Layer(f"{name}/dense{i}", shape, activation, HIDDEN_GAIN, rng) for i, shape in shapes]
-        )
-        self.size = widths[-1]
+        self.layers = [Layer(weights, f"{role}/dense{i}", shape, activation) for i, shape in shapes]
+        self.size, self.state_size, self.cell = widths[-1], 0, None
+        if settings.recurrent != "none":
+            self.cell = Cell(weights, role, settings.recurrent, self.size, settings.recurrent_size)
+            self.size, self.state_size = self.cell.size, self.cell.state_size
 
-    def __call__(self, inputs: tf.Tensor) -> tf.Tensor:
-        return self.dense(self.convolutions(inputs) if self.convolutions else inputs)
+    def stepper(self, ops: Ops) -> Callable[[Inputs, Any], tuple[Any, Any]]:
+        """(inputs, state) → (features, the next state)."""
+        encode, advance = self._encoder(ops), self.cell.stepper(ops) if self.cell else None
+
+        def step(inputs: Inputs, state: Any) -> tuple[Any, Any]:
+            if advance is None:
+                return encode(inputs), state
+            state = advance(encode(inputs), state)
+            return state[:, : self.size], state
+
+        return step
+
+    def features(self, inputs: Inputs, history: History | None) -> tf.Tensor:
+        if not (self.cell and history):
+            return self._encoder(TENSORFLOW)(inputs)
+        rows = self._encoder(TENSORFLOW)([tf.reshape(x, [-1, *x.shape[2:]]) for x in inputs])
+        return self.cell.unroll(tf.reshape(rows, [-1, history.starts.shape[1], rows.shape[-1]]), *history)
+
+    def _encoder(self, ops: Ops) -> Callable[[Inputs], Any]:
+        layers = [layer.dense(ops) for layer in self.layers]
+
+        def encode(inputs: Inputs) -> Any:
+            if self._keras:
+                inputs = [self._keras(inputs)]
+            elif self.encoders:
+                inputs = [self.encoders[i](x) if i in self.encoders else x for i, x in enumerate(inputs)]
+            x = inputs[0] if len(inputs) == 1 else ops.concat(inputs, 1)
+            for layer in layers:
+                x = layer(x)
+            return x
+
+        return encode
 
 
-class ActorCritic(tf.Module):
-    """The networks and the observation normaliser. `outputs` are logits, or the means of actions."""
+class ActorCritic:
+    """The networks and the observations' normalisers."""
 
     def __init__(
-        self, observations: Observations, actions: Actions, settings: Settings, rng: np.random.Generator
+        self,
+        observations: Observations,
+        actions: Actions,
+        settings: Settings,
+        weights: Weights,
+        function: TrunkFunction | None = None,
     ) -> None:
-        super().__init__()
-        self.observations, self.actions, self.is_cnn = observations, actions, settings.network == "cnn"
-        normalized = settings.normalize_observations and not self.is_cnn and not observations.classes
-        self.moments = RunningMoments((observations.size,)) if normalized else None
-
-        self.actor_trunk = Trunk(
-            "actor", observations, self.is_cnn, settings.hidden_sizes, settings.activation, rng
-        )
-        self.critic_trunk = self.actor_trunk
+        self.observations, self.actions, self.variables = observations, actions, weights.named
+        self.is_mlp = settings.network == "mlp"  # and so acts in NumPy, and learns under XLA
+        self.moments = {
+            part.name: _moments(weights, part)
+            for part in observations.parts
+            if settings.normalize_observations and not part.classes and not self.sees_image(part)
+        }
+        self.actor_trunk = self.critic_trunk = Trunk(weights, "actor", observations.parts, settings, function)
         if not settings.shared_trunk:
-            sizes, activation = settings.critic_hidden_sizes, settings.critic_activation
-            self.critic_trunk = Trunk("critic", observations, self.is_cnn, sizes, activation, rng)
-        self.policy_head = Layer("policy", (self.actor_trunk.size, actions.size), "linear", 0.01, rng)
-        self.value_head = Layer("value", (self.critic_trunk.size, 1), "linear", 1.0, rng)
+            self.critic_trunk = Trunk(weights, "critic", observations.parts, settings, function)
+        self._shared = settings.shared_trunk
+        self.state_size = self.actor_trunk.state_size * (1 if self._shared else 2)
+        self.policy_head = Layer(weights, "policy", (self.actor_trunk.size, actions.size), gain=0.01)
+        self.value_head = Layer(weights, "value", (self.critic_trunk.size, 1), gain=1)
         self.log_std = None
         if not actions.classes:
-            self.log_std = tf.Variable(
-                tf.fill([actions.size], settings.initial_log_std), name="policy/log_std"
+            shape = [actions.size]
+            self.log_std = weights.add(
+                "policy/log_std", shape, lambda: np.full(shape, settings.initial_log_std)
             )
-        self._heads = GraphFunction(self.heads)
+        self._graph = GraphFunction(self.stepper(TENSORFLOW))
+        self._behaviour: Behaviour | None = None
 
-    def heads(self, inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Outputs [B, actions] and values [B]. A graph computes only the one that it uses."""
-        features = self.actor_trunk(inputs)
-        critic_features = features if self.critic_trunk is self.actor_trunk else self.critic_trunk(inputs)
-        return self.policy_head(features), self.value_head(critic_features)[:, 0]
+    def heads(self, inputs: Inputs, history: History | None) -> tuple[tf.Tensor, tf.Tensor]:
+        """Outputs [..., actions] and values [..., 1]. A graph computes only the one that it uses."""
+        split = self.actor_trunk.state_size
+        own, critics = (
+            history and History(history.state[:, s], history.starts) for s in np.s_[:split, split:]
+        )
+        features = self.actor_trunk.features(inputs, own)
+        critic_features = features if self._shared else self.critic_trunk.features(inputs, critics)
+        return self.policy_head.dense(TENSORFLOW)(features), self.value_head.dense(TENSORFLOW)(
+            critic_features
+        )
 
-    def distribution(self, outputs: tf.Tensor, **options: Any) -> Any:
-        """A `Categorical` or a `DiagGaussian`."""
+    def stepper(self, ops: Ops) -> Callable[..., tuple[Any, Any, Any]]:
+        """(inputs, state) → (outputs, values [B], the next state). Without `critic`, the values are None."""
+        actor, policy = self.actor_trunk.stepper(ops), self.policy_head.dense(ops)
+        critic_trunk, value = self.critic_trunk.stepper(ops), self.value_head.dense(ops)
+        split = self.actor_trunk.state_size
+
+        def step(inputs: Inputs, state: Any, critic: bool = True) -> tuple[Any, Any, Any]:
+            features, following = actor(inputs, state[:, :split])
+            outputs = policy(features)
+            if critic and not self._shared:
+                features, critics = critic_trunk(inputs, state[:, split:])
+                following = ops.concat([following, critics], 1)
+            return outputs, value(features)[:, 0] if critic else None, following
+
+        return step
+
+    def distribution(self, outputs: tf.Tensor, mask: tf.Tensor | None, **options: Any) -> Any:
         if self.log_std is None:
-            return Categorical(outputs, **options)
+            return MultiCategorical(outputs, self.actions.classes, mask=mask, **options)
         return DiagGaussian(outputs, self.log_std, **options)
 
-    def actor_variables(self) -> list[tf.Variable]:
-        log_std = [] if self.log_std is None else [self.log_std]
-        return [*self.actor_trunk.variables, *self.policy_head.variables, *log_std]
+    def trainable(self, *roles: str) -> list[Any]:
+        """The variables of `actor`, `policy`, `critic` and `value`."""
+        return [v for name, v in self.variables.items() if name.split("/")[0] in roles and v.trainable]
 
-    def critic_variables(self) -> list[tf.Variable]:
-        return [*self.critic_trunk.variables, *self.value_head.variables]
+    def sees_image(self, part: Part) -> bool:
+        return bool(part.white) and not self.is_mlp
 
-    def prepare(self, observations: np.ndarray) -> np.ndarray:
-        """A batch of the environment's observations → the networks' inputs."""
-        encoded = self.observations.encode(observations, self.is_cnn)
-        return self.moments.standardize(encoded) if self.moments else encoded
+    def prepare(self, packed: np.ndarray) -> list[np.ndarray]:
+        """A batch of packed observations → inputs: images as they are, and anything else as vectors."""
+        inputs = []
+        for part, batch in zip(self.observations.parts, self.observations.split(packed), strict=True):
+            rows = batch.reshape(len(batch), -1)
+            if self.sees_image(part):
+                inputs.append(batch)
+            elif part.classes:
+                elements, values = part.categories
+                inputs.append((rows[:, elements] == values).astype(np.float32))
+            elif moments := self.moments.get(part.name):
+                inputs.append(moments.standardize(rows))
+            else:
+                inputs.append((rows / (part.white or 1)).astype(np.float32))
+        return inputs
 
-    def adapt(self, observations: np.ndarray) -> None:
-        """Adds a batch to the normaliser."""
-        if self.moments:
-            self.moments.update(self.observations.encode(observations, as_image=False))
+    def adapt(self, packed: np.ndarray) -> None:
+        """Adds a batch to the normalisers. It follows each update, so the weights are read anew too."""
+        self._behaviour = None
+        for part, batch in zip(self.observations.parts, self.observations.split(packed), strict=True):
+            if moments := self.moments.get(part.name):
+                moments.update(batch.reshape(len(batch), -1))
 
     def behaviour(self) -> "Behaviour":
-        """The policy as NumPy functions. Get a new one whenever the weights have changed."""
-        std = None if self.log_std is None else np.exp(self.log_std.numpy())
-        if self.is_cnn:
+        def through_graph(inputs: Inputs, state: np.ndarray, critic: bool = True) -> Any:
+            return [tensor.numpy() for tensor in self._graph(inputs, state)]
 
-            def heads(inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-                outputs, values = self._heads(inputs)
-                return outputs.numpy(), values.numpy()
+        if self._behaviour is None:
+            std = None if self.log_std is None else np.exp(self.log_std.numpy())
+            self._behaviour = Behaviour(
+                self.stepper(NUMPY) if self.is_mlp else through_graph, self.actions, std
+            )
+        return self._behaviour
 
-            return Behaviour(heads, lambda inputs: heads(inputs)[1], std)
-        actor = Mlp([*self.actor_trunk.dense.layers, self.policy_head]).in_numpy()
-        critic = Mlp([*self.critic_trunk.dense.layers, self.value_head]).in_numpy()
-        return Behaviour(lambda inputs: (actor(inputs), None), lambda inputs: critic(inputs)[:, 0], std)
+    def blank_state(self, count: int) -> np.ndarray:
+        return np.zeros((count, self.state_size), np.float32)
 
-    def state(self) -> dict[str, np.ndarray]:
-        weights = {variable.name.removesuffix(":0"): variable.numpy() for variable in self.variables}
-        moments = self.moments.state() if self.moments else {}
-        return weights | {f"observations/{key}": value for key, value in moments.items()}
-
-    def set_state(self, state: dict[str, np.ndarray]) -> None:
-        for variable in self.variables:
-            variable.assign(state[variable.name.removesuffix(":0")])
-        if self.moments:
-            self.moments.set_state({key: state[f"observations/{key}"] for key in self.moments.state()})
+    def arrays(self) -> dict[str, np.ndarray]:
+        arrays = {name: variable.numpy() for name, variable in self.variables.items()}
+        for name, moments in self.moments.items():
+            arrays |= {f"normalizer/{name}/{key}": value for key, value in moments.state().items()}
+        return arrays
 
 
-class Behaviour:
-    def __init__(
-        self,
-        forward: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray | None]],
-        values: Forward,
-        std: np.ndarray | None,
-    ) -> None:
-        self._forward, self.values, self._std = forward, values, std
+class Behaviour(NamedTuple):
+    """The policy at its present weights, on NumPy arrays."""
+
+    forward: Callable[..., Any]
+    actions: Actions
+    std: np.ndarray | None
+
+    def values(self, inputs: Inputs, state: np.ndarray) -> np.ndarray:
+        return self.forward(inputs, state)[1]
 
     def act(
-        self, inputs: np.ndarray, rng: np.random.Generator | None, mask: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Sampled actions, or with no `rng` the likeliest; and the values, where they come at no cost."""
-        outputs, values = self._forward(inputs)
-        if self._std is not None:
+        self, inputs: Inputs, state: np.ndarray, rng: np.random.Generator | None, masks: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
+        """Sampled actions, or with no `rng` the likeliest; the values, unless they can wait; the next state."""
+        outputs, values, state = self.forward(inputs, state, bool(state.size))
+        return self.choose(outputs, rng, masks), values, state
+
+    def choose(
+        self, outputs: np.ndarray, rng: np.random.Generator | None, masks: np.ndarray | None
+    ) -> np.ndarray:
+        if self.std is not None:
             noise = 0 if rng is None else rng.standard_normal(outputs.shape, np.float32)
-            return outputs + self._std * noise, values
+            return outputs + self.std * noise
         scores = outputs if rng is None else outputs + rng.gumbel(size=outputs.shape)
-        return np.argmax(scores if mask is None else np.where(mask, scores, -np.inf), axis=-1), values
+        if masks is not None:  # a broken network's NaN must not outrank, nor its −∞ equal, an illegal action
+            scores = np.where(masks, np.nan_to_num(scores), -np.inf)
+        return np.argmax(scores[:, self.actions.slots], axis=-1)
+
+
+def _moments(weights: Weights, part: Part) -> RunningMoments:
+    moments = RunningMoments((part.size,))
+    fresh = moments.state().items()
+    moments.set_state(
+        {key: weights.value(f"normalizer/{part.name}/{key}", a.shape, a.copy) for key, a in fresh}
+    )
+    return moments

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -9,9 +10,8 @@ import numpy as np
 from acktr.common.episodes import Episode, EpisodeTracker
 from acktr.common.normalizers import RewardScaler, RunningMoments
 from acktr.common.returns import generalized_advantages
-from acktr.common.vector import Environments
+from acktr.common.vector import Environments, checked, require_finite
 from acktr.config import Settings
-from acktr.errors import TrainingError
 
 if TYPE_CHECKING:
     from acktr.policies import ActorCritic
@@ -22,13 +22,16 @@ __all__: list[str] = []
 class Rollout(NamedTuple):
     """Arrays have one row per step of an environment, in the order [T, environments] flattened."""
 
-    observations: np.ndarray  # raw
-    inputs: np.ndarray  # as the networks saw them
+    observations: np.ndarray  # raw, packed
+    inputs: list[np.ndarray]  # as the networks saw them
     actions: np.ndarray  # as sampled, before any clipping
+    masks: np.ndarray | None
+    starts: np.ndarray  # the memory was cleared before this step
     values: np.ndarray
     advantages: np.ndarray
     returns: np.ndarray
     valid: np.ndarray  # false where a step only reset its environment
+    state: np.ndarray  # [environments, state_size]: the memory before the first step
     episodes: list[Episode]
 
 
@@ -39,62 +42,86 @@ class Runner:
         policy: ActorCritic,
         return_moments: RunningMoments,
         settings: Settings,
-        rng: np.random.Generator,
     ) -> None:
-        self.environments, self._policy, self._settings, self._rng = environments, policy, settings, rng
+        self.environments, self._policy, self._settings = environments, policy, settings
         self._scale_rewards = RewardScaler(return_moments, settings.gamma, environments.count)
         self._tracker = EpisodeTracker(environments.count)
-        self._observations = environments.reset()
+        self._observations: np.ndarray | None = None
+        self._state, self._starts = policy.blank_state(environments.count), np.ones(environments.count, bool)
+        self.steps_in_rollout, self.has_seen_masks = 0, False
 
-    def collect(self) -> Rollout:
-        """Steps every environment `rollout_steps` times, with the weights and the normaliser frozen."""
-        policy, settings, behaviour = self._policy, self._settings, self._policy.behaviour()
-        shape = (settings.rollout_steps, self.environments.count)
+    def collect(self, rng: np.random.Generator, should_stop: Callable[[], bool] = bool) -> Rollout | None:
+        """Steps every environment `rollout_steps` times, with the weights and the normalisers frozen."""
+        policy, settings, environments = self._policy, self._settings, self.environments
+        behaviour, first_state, self.steps_in_rollout = policy.behaviour(), self._state, 0
+        if self._observations is None:
+            self._observations = environments.reset()
+            require_finite("first observation", self._observations)
+        shape = (settings.rollout_steps, environments.count)
         observations = np.empty(shape + self._observations.shape[1:], self._observations.dtype)
-        rewards = np.empty(shape)
-        terminal, ended, idle = (np.empty(shape, bool) for _ in range(3))
+        rewards, masks = np.empty(shape), None
+        starts, terminal, ended, idle = np.empty((4, *shape), bool)
         actions, values, cut_short, episodes = [], [], [], []
 
         for t in range(settings.rollout_steps):
-            observations[t] = self._observations
-            action, value = behaviour.act(policy.prepare(self._observations), self._rng)
-            step = self.environments.step(policy.actions.decode(action))
+            if should_stop():
+                return None
+            observations[t], starts[t] = self._observations, self._starts
+            if environments.masks is not None:
+                masks = np.ones((*shape, policy.actions.size), bool) if masks is None else masks
+                masks[t], self.has_seen_masks = environments.masks, True
+            action, value, state = behaviour.act(
+                policy.prepare(observations[t]), self._state, rng, environments.masks
+            )
+            step = checked(environments.step(policy.actions.decode(action)))
+            self.steps_in_rollout += environments.count
             actions.append(action)
             values.append(value)
             rewards[t], idle[t] = step.rewards, step.idle
             terminal[t] = step.terminated | (step.life_lost & settings.episodic_life)
             ended[t] = terminal[t] | step.truncated
             if step.truncated.any():
-                cut_short.append(step.final_observations[step.truncated & ~terminal[t]])
+                cut = step.truncated & ~terminal[t]
+                cut_short.append((step.final_observations[cut], state[cut]))
             episodes += self._tracker.record(step)
-            self._observations = step.observations
+            self._observations, self._starts = step.observations, step.starts
+            self._state = np.where(self._starts[:, None], np.float32(0), state) if state.size else state
 
-        _require_finite("observation", observations)
-        _require_finite("reward", rewards)
-        raw, valid = observations.reshape(-1, *observations.shape[2:]), ~idle.ravel()
-        if policy.moments and not policy.moments.count:
+        raw = _rows(observations)
+        if any(not moments.count for moments in policy.moments.values()):
             # The first rollout has no normaliser yet. A new policy ignores its inputs, so it may get one now.
             policy.adapt(raw)
         inputs = policy.prepare(raw)
-        now = (behaviour.values(inputs) if values[0] is None else np.array(values)).reshape(shape)
-        beyond = behaviour.values(policy.prepare(np.concatenate([self._observations, *cut_short])))
-        after = np.concatenate([now[1:], beyond[None, : shape[1]]])
-        after[ended & ~terminal] = beyond[
-            shape[1] :
-        ]  # a time limit bootstraps from the true last observation
-        after[terminal] = 0
+        now = (
+            behaviour.values(inputs, policy.blank_state(len(raw))) if values[0] is None else np.array(values)
+        )
+        last, last_state = map(
+            np.concatenate, zip((self._observations, self._state), *cut_short, strict=True)
+        )
+        now, beyond = now.reshape(shape), behaviour.values(policy.prepare(last), last_state)
+        after = np.concatenate([now[1:], beyond[None, : environments.count]])
+        # A time limit bootstraps from the true last observation.
+        after[ended & ~terminal], after[terminal] = beyond[environments.count :], 0
 
-        if settings.clip_rewards:
-            rewards = np.sign(rewards)
+        rewards = settings.reward_scale * (np.sign(rewards) if settings.clip_rewards else rewards)
         if settings.normalize_rewards:
             rewards = self._scale_rewards(rewards, ended)
         advantages = generalized_advantages(rewards, now, after, ended, settings.gamma, settings.gae_lambda)
-        flat, value = advantages.astype(np.float32).ravel(), now.ravel()
-        return Rollout(raw, inputs, np.concatenate(actions), value, flat, flat + value, valid, episodes)
+        advantages, now = advantages.astype(np.float32).ravel(), now.ravel()
+        return Rollout(
+            observations=raw,
+            inputs=inputs,
+            actions=np.concatenate(actions),
+            masks=None if masks is None else _rows(masks),
+            starts=starts.ravel(),
+            values=now,
+            advantages=advantages,
+            returns=advantages + now,
+            valid=~idle.ravel(),
+            state=first_state,
+            episodes=episodes,
+        )
 
 
-def _require_finite(name: str, values: np.ndarray) -> None:
-    """Stops before a NaN reaches the normalisers, which would never recover."""
-    if values.dtype.kind == "f" and not np.isfinite(values).all():
-        environment = np.argwhere(~np.isfinite(values))[0, 1]
-        raise TrainingError(f"Environment {environment} returned a non-finite {name}.")
+def _rows(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1, *array.shape[2:])

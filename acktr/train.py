@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import math
-import statistics
 import sys
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,10 +13,12 @@ from threadpoolctl import threadpool_limits
 
 from acktr.common.episodes import Episode
 from acktr.common.returns import explained_variance
+from acktr.common.vector import EnvironmentFault
 from acktr.config import Settings
 from acktr.errors import TrainingError
 from acktr.runner import Runner
-from acktr.runs.metrics import Metrics, Reporter
+from acktr.runs.metrics import Metrics, Progress
+from acktr.schedules import Stream, kl_bound, learning_rate, seeds
 
 if TYPE_CHECKING:
     from acktr.learner import Learner
@@ -30,47 +29,43 @@ __all__: list[str] = []
 _MAX_SKIPS_IN_A_ROW = 10
 
 
-@dataclass
-class Progress:
-    steps: int = 0
-    updates: int = 0
-    seconds: float = 0.0
-    episodes: deque[Episode] = field(default_factory=lambda: deque(maxlen=100))
-
-    def mean(self, quantity: str) -> float:
-        """The mean `score` or `length` of the last 100 episodes."""
-        return statistics.fmean(getattr(e, quantity) for e in self.episodes) if self.episodes else math.nan
-
-
-def kl_bound(settings: Settings, steps: int) -> float:
-    """Falls linearly towards zero at the end of the budget, but not below its floor."""
-    return settings.max_kl * max(1 - steps / settings.steps, settings.max_kl_floor)
-
-
 def train(
     policy: ActorCritic,
     runner: Runner,
     learner: Learner,
     settings: Settings,
     progress: Progress,
-    reporters: Sequence[Reporter],
+    evaluate: Callable[[], float],
     should_stop: Callable[[], bool],
-) -> None:
-    """Alternates rollouts and updates until `progress` reaches `settings.steps`."""
+) -> Generator[tuple[Metrics, list[Episode]], None, None]:
+    """Alternates rollouts and updates until `progress` reaches `settings.steps`, and yields after each."""
     started, skips = time.perf_counter() - progress.seconds, 0
     # NumPy's products are too small to gain from threads, which would only fight the environments' own.
     with threadpool_limits(1, "blas"):
-        while progress.steps < settings.steps and not should_stop():
-            rollout = runner.collect()
-            max_kl = kl_bound(settings, progress.steps)
-            report = learner.update(rollout, max_kl)
+        while progress.steps < settings.steps:
+            rng = np.random.default_rng(seeds(settings, Stream.ACTIONS, progress.updates))
+            try:
+                rollout = runner.collect(rng, should_stop)
+            except EnvironmentFault as fault:
+                fault.step = progress.steps + runner.steps_in_rollout
+                raise
+            if rollout is None:
+                return
+            before = progress.steps
+            max_kl, rate = kl_bound(settings, before), learning_rate(settings, before)
+            report = learner.update(rollout, max_kl, rate)
             policy.adapt(rollout.observations)
 
             progress.steps += int(rollout.valid.sum())
             progress.updates += 1
-            progress.seconds = time.perf_counter() - started
+            progress.skipped_updates += bool(report.skipped)
+            progress.seconds, progress.budget = time.perf_counter() - started, settings.steps
             progress.episodes += rollout.episodes
-            values, returns = rollout.values[rollout.valid], rollout.returns[rollout.valid]
+            every = settings.eval_every
+            evaluates = every and progress.steps // every > before // every
+            values, returns = (
+                array[rollout.valid].astype(float) for array in (rollout.values, rollout.returns)
+            )
             metrics = Metrics(
                 eplenmean=progress.mean("length"),
                 eprewmean=progress.mean("score"),
@@ -84,17 +79,20 @@ def train(
                 kl=report.kl,
                 max_kl=max_kl,
                 vFv=report.vFv,
-                learning_rate=settings.learning_rate,
+                learning_rate=rate,
                 time=progress.seconds,
                 scale=report.scale,
+                skipped_updates=progress.skipped_updates,
+                eval_return=evaluate() if evaluates else math.nan,
             )
-            for reporter in reporters:
-                reporter.report(metrics, rollout.episodes)
+            yield metrics, rollout.episodes
 
             skips = skips + 1 if report.skipped else 0
             if skips == _MAX_SKIPS_IN_A_ROW:
                 raise TrainingError(
-                    f"{skips} updates in a row had non-finite gradients, up to step {progress.steps}."
+                    f"{skips} updates in a row were skipped, up to step {progress.steps:,}: {report.skipped}. "
+                    f"The largest observation was {np.abs(rollout.observations).max():.3g}, "
+                    f"and the largest return {np.abs(returns).max():.3g}."
                 )
 
 

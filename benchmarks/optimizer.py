@@ -22,7 +22,7 @@ from acktr import KfacOptimizer
 ADAM_RATES = {
     "classifier": (3e-3, 1e-2, 3e-2, 1e-1),
     "autoencoder": (3e-3, 1e-2, 3e-2),
-    "ppo": (1e-3, 3e-3, 1e-2),
+    "ppo": (3e-3, 1e-2, 3e-2, 1e-1),
 }
 ADAM_STEPS = {"classifier": 1000, "autoencoder": 10_000}
 TUNING_SEED, SEEDS = 0, (1, 2, 3)

@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from acktr.common.vector import Environments, Step, usable_cores
 
+FRAME_STACK = 4
 _FIRE = 1  # its index, in the games that have it
 _EMULATOR_OPTIONS = {"game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
 
@@ -100,8 +101,8 @@ class _PressFire(gym.Wrapper[Any, Any, Any, Any]):
         return observation, reward, terminated, truncated, {**info, "life_lost": self._life_lost}
 
 
-def make_game(spec: EnvSpec, **options: Any) -> gym.Env[Any, Any]:
+def make_game(spec: EnvSpec, frame_stack: int, **options: Any) -> gym.Env[Any, Any]:
     """One game in Gymnasium, as the vector environment presents it."""
     _silence_emulator()
     game = gym.wrappers.AtariPreprocessing(gym.make(spec, frameskip=1, **options))
-    return gym.wrappers.FrameStackObservation(_PressFire(game), 4, padding_type="zero")
+    return gym.wrappers.FrameStackObservation(_PressFire(game), frame_stack, padding_type="zero")

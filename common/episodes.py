@@ -1,5 +1,6 @@
 """Raw scores of whole episodes."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +18,11 @@ class EpisodeTracker:
     def __init__(self, count: int) -> None:
         self._scores, self._lengths = np.zeros(count), np.zeros(count, int)
 
-    def record(self, step: Step) -> list[Episode]:
-        """Adds a step, and returns the episodes that it ended. A lost life ends none."""
+    def record(self, step: Step, max_steps: float = math.inf) -> list[Episode]:
+        """Adds a step, and returns the episodes that it ended or brought to `max_steps`. A lost life ends none."""
         self._scores += step.rewards
         self._lengths += np.logical_not(step.idle)
-        ended = np.flatnonzero(step.terminated | step.truncated)
+        ended = np.flatnonzero(step.terminated | step.truncated | (self._lengths >= max_steps))
         if not ended.size:
             return []
         episodes = [Episode(float(self._scores[i]), int(self._lengths[i]), int(i)) for i in ended]

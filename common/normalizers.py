@@ -2,8 +2,8 @@
 
 import numpy as np
 
-_LIMIT = 10.0  # standard deviations
-_EPSILON = 1e-8
+LIMIT = 10.0  # standard deviations
+_RESOLUTION = 1e-12  # smaller deviations, absolute or relative to the mean, are rounding noise
 
 
 class RunningMoments:
@@ -23,14 +23,14 @@ class RunningMoments:
         return self.rescale(rows - self.mean)
 
     def rescale(self, rows: np.ndarray) -> np.ndarray:
-        return np.minimum(np.maximum(rows * self._inverse_std, -_LIMIT), _LIMIT).astype(np.float32)
+        return np.minimum(np.maximum(rows * self.inverse_std, -LIMIT), LIMIT).astype(np.float32)
 
     def state(self) -> dict[str, np.ndarray]:
         return {"count": self.count, "mean": self.mean, "variance": self.variance}
 
     def set_state(self, state: dict[str, np.ndarray]) -> None:
         self.count, self.mean, self.variance = state["count"], state["mean"], state["variance"]
-        self._inverse_std = 1 / np.sqrt(self.variance + _EPSILON)
+        self.inverse_std = 1 / (np.sqrt(self.variance) + _RESOLUTION * (1 + np.abs(self.mean)))
 
 
 class RewardScaler:

@@ -2,9 +2,40 @@
 
 import abc
 import os
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
+
+from acktr.common.actions import Actions
+from acktr.common.observations import Observations
+from acktr.errors import InputError, TrainingError, describe
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Interface(NamedTuple):
+    observations: Observations
+    actions: Actions
+    masked: bool  # whether to look for action masks
+
+
+class EnvironmentFault(TrainingError):
+    """One environment failed. Whoever counts the steps sets `step` on its way up."""
+
+    def __init__(self, index: int | None, cause: str) -> None:
+        super().__init__(index, cause)
+        self.index, self.cause = index, cause
+        self.step: int | None = None
+
+    @classmethod
+    def caused_by(cls, error: Exception, index: int | None) -> Self:
+        if isinstance(error, EnvironmentFault):
+            return cls(error.index, error.cause)
+        return cls(index, str(error) if isinstance(error, InputError) else f"It raised {describe(error)}")
+
+    def __str__(self) -> str:
+        who = "The vector environment" if self.index is None else f"Environment {self.index}"
+        return f"{who} failed{'' if self.step is None else f' at step {self.step:,}'}. {self.cause}"
 
 
 class Step(NamedTuple):
@@ -18,11 +49,17 @@ class Step(NamedTuple):
     life_lost: np.ndarray | bool = False  # Atari: a life ended, and the game goes on
     idle: np.ndarray | bool = False  # this step only reset the environment, and is no transition
 
+    @property
+    def starts(self) -> np.ndarray:
+        """Where nothing so far matters to the next action."""
+        return self.terminated | self.truncated | self.idle
+
 
 class Environments(abc.ABC):
     backend: str
     count: int
     idles = False  # whether steps can be idle
+    masks: np.ndarray | None = None  # [count, logits]: the actions that are legal now, if any gave a mask
 
     @abc.abstractmethod
     def reset(self) -> np.ndarray:
@@ -33,6 +70,21 @@ class Environments(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None: ...
+
+
+def require_finite(name: str, rows: np.ndarray) -> None:
+    """Stops a NaN, or what would overflow to one, before the normalisers, which would never recover."""
+    if rows.dtype.kind == "f" and not np.abs(rows).max() <= _LARGEST:
+        place = tuple(np.argwhere(~(np.abs(rows) <= _LARGEST))[0])
+        raise EnvironmentFault(int(place[0]), f"Its {name} holds {rows[place]}, which is no finite float32.")
+
+
+def checked(step: Step) -> Step:
+    require_finite("observation", step.observations)
+    require_finite("reward", step.rewards)
+    if step.final_observations is not step.observations:
+        require_finite("last observation", step.final_observations)
+    return step
 
 
 def environment_seeds(seed: np.random.SeedSequence, count: int) -> list[int]:

@@ -21,7 +21,7 @@ def network(outputs: int, gain: float) -> keras.Model:
     return keras.Sequential([keras.Input([4]), *hidden, head])
 
 
-def train(kfac: bool, seed: int, rollouts: int = 60, adam_rate: float = 3e-3) -> list[float]:
+def train(kfac: bool, seed: int, rollouts: int = 60, adam_rate: float = 3e-2) -> list[float]:
     """Returns the mean return of the last 20 episodes after each rollout."""
     keras.utils.set_random_seed(seed)
     rng = np.random.default_rng(seed)
@@ -44,7 +44,7 @@ def train(kfac: bool, seed: int, rollouts: int = 60, adam_rate: float = 3e-3) ->
         adam.apply(tape.gradient(loss, variables), variables)
 
     if kfac:  # K-FAC
-        update = KfacOptimizer(loss_fn, variables, max_kl=1e-3, momentum=0, seed=seed).step  # K-FAC
+        update = KfacOptimizer(loss_fn, variables, learning_rate=1, momentum=0, seed=seed).step  # K-FAC
 
     forward = tf.function(lambda x: (tf.nn.log_softmax(actor(x)), critic(x)[:, 0]))
     vector = gym.make_vec("CartPole-v1", ENVS, "sync", {"autoreset_mode": "SameStep"})

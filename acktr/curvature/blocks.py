@@ -59,8 +59,8 @@ class Block(tf.Module, abc.ABC):
     def decompose(self) -> None:
         """Decomposes at once, outside any graph. An optimizer leaves this to its queue."""
         for decomposition in self.decompositions():
-            results = decomposition.compute(*(tensor.numpy() for tensor in decomposition.snapshot()))
-            for variable, result in zip(decomposition.results, results, strict=True):
+            results = decomposition.attempt(*(tensor.numpy() for tensor in decomposition.snapshot()))
+            for variable, result in zip(decomposition.results, results or [], strict=False):
                 variable.assign(result)
 
     def to_dense(self, power: float = 1) -> tf.Tensor:

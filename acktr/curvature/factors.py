@@ -1,6 +1,7 @@
 """Averaged factors and their eigendecompositions."""
 
 import abc
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -23,9 +24,19 @@ class Decomposition(tf.Module, abc.ABC):
     def compute(self, *snapshot: np.ndarray) -> Sequence[np.ndarray]:
         """New values for `results`. It may run on another thread."""
 
+    def attempt(self, *snapshot: np.ndarray) -> list[np.ndarray] | None:
+        """`compute`, and if that fails once more in double precision. None if both do."""
+        for precision in (snapshot[0].dtype, np.float64):
+            with contextlib.suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
+                computed = self.compute(*(array.astype(precision, copy=False) for array in snapshot))
+                results = [result.astype(snapshot[0].dtype, copy=False) for result in computed]
+                if all(np.isfinite(result).all() for result in results):
+                    return results
+        return None
+
 
 def eigh(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Eigenvalues, clamped at zero, and eigenvectors. NumPy works in double precision and frees the GIL."""
+    """Eigenvalues, clamped at zero, and eigenvectors. NumPy frees the GIL meanwhile."""
     values, vectors = np.linalg.eigh(matrix)
     return np.maximum(values, 0), vectors
 

@@ -6,6 +6,7 @@ lives in variables and the worker only runs ahead, so a checkpoint holds a pendi
 
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -14,8 +15,10 @@ import numpy as np
 import tensorflow as tf
 
 from acktr.curvature.factors import Decomposition
+from acktr.errors import CurvatureWarning
 
 _NOT_PENDING = -1
+Results = list[np.ndarray | None]  # None where a decomposition failed
 
 
 class Timing(NamedTuple):
@@ -33,14 +36,14 @@ def schedule_for(size: int, period: int | None = None, lag: int | None = None) -
 class _Worker:
     """The NumPy side of a queue."""
 
-    def __init__(self, compute: Callable[[Sequence[np.ndarray]], list[np.ndarray]]) -> None:
+    def __init__(self, compute: Callable[[Sequence[np.ndarray]], Results]) -> None:
         self._compute = compute
-        self._job: tuple[Sequence[np.ndarray], Future[list[np.ndarray]]] | None = None
+        self._job: tuple[Sequence[np.ndarray], Future[Results]] | None = None
         self.failure: Exception | None = None
 
     def submit(self, *snapshot: np.ndarray) -> None:
         copies = [array.copy() for array in snapshot]  # TensorFlow reuses the buffers
-        future: Future[list[np.ndarray]] = Future()
+        future: Future[Results] = Future()
 
         def work() -> None:
             try:
@@ -52,13 +55,19 @@ class _Worker:
         # A daemon, unlike an executor's thread, never keeps the process alive.
         threading.Thread(target=work, name="acktr-decomposition", daemon=True).start()
 
-    def collect(self, *snapshot: np.ndarray) -> list[np.ndarray]:
-        """The results for this snapshot: the job's, if it is the one submitted, else computed here."""
-        job, self._job = self._job, None
+    def collect(self, length: int, *arrays: np.ndarray) -> list[np.ndarray]:
+        """Takes a snapshot of that length, then the old results, which stay where a decomposition fails.
+
+        The new results are the job's, if this snapshot is the one submitted, and else are computed here.
+        """
+        (job, self._job), snapshot = (self._job, None), arrays[:length]
         try:
-            if job and all(map(np.array_equal, job[0], snapshot)):
-                return job[1].result()
-            return self._compute(snapshot)
+            submitted = job and all(map(np.array_equal, job[0], snapshot))
+            results = job[1].result() if job and submitted else self._compute(snapshot)
+            if any(result is None for result in results):
+                message = "An eigendecomposition failed, in double precision too. Its old basis is kept."
+                warnings.warn(message, CurvatureWarning, stacklevel=1)
+            return [old if new is None else new for old, new in zip(arrays[length:], results, strict=True)]
         except Exception as error:
             self.failure = error  # TensorFlow passes on only its text
             raise
@@ -110,17 +119,19 @@ class DecompositionQueue(tf.Module):
 
     def _install(self, snapshot: Sequence[tf.Tensor]) -> None:
         variables = [variable for decomposition in self._decompositions for variable in decomposition.results]
-        results = tf.numpy_function(self.worker.collect, snapshot, [v.dtype for v in variables])
+        collect = functools.partial(self.worker.collect, len(snapshot))
+        results = tf.numpy_function(collect, [*snapshot, *variables], [v.dtype for v in variables])
         for variable, result in zip(variables, results, strict=True):
             variable.assign(result)
 
 
 def _compute_all(
     decompositions: Sequence[Decomposition], lengths: Sequence[int], snapshot: Sequence[np.ndarray]
-) -> list[np.ndarray]:
+) -> Results:
     arrays = iter(snapshot)
     return [
         result
         for decomposition, length in zip(decompositions, lengths, strict=True)
-        for result in decomposition.compute(*(next(arrays) for _ in range(length)))
+        for result in decomposition.attempt(*(next(arrays) for _ in range(length)))
+        or [None] * len(decomposition.results)
     ]

@@ -52,8 +52,7 @@ class _Side(Decomposition):
         correlation = inverse_root @ lagged @ inverse_root
         correlation *= _MAX_CORRELATION / max(float(np.linalg.norm(correlation, 2)), _MAX_CORRELATION)
         inner = (correlation + correlation.T) / 2 if self._symmetric else correlation @ correlation.T
-        results = (root, inverse_root, correlation, *np.linalg.eigh(inner))
-        return [result.astype(snapshot[0].dtype) for result in results]
+        return root, inverse_root, correlation, *np.linalg.eigh(inner)
 
 
 class Series(Block):

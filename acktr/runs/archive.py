@@ -1,12 +1,14 @@
 """The file of a saved agent: a zip of `agent.json` and `.npy` arrays. It holds no pickle."""
 
+import contextlib
+import io
 import json
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -14,44 +16,76 @@ from acktr.errors import InputError
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**31
-_HEADER = "agent.json"
+HEADER = "agent.json"
 
 
-def write(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    """Replaces the file in one step, so that a failed write leaves the old one whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+class DamagedFile(InputError):
+    """An older checkpoint may stand in for it."""
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` in one step, so that a failed write leaves the old one whole."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(_HEADER, json.dumps({"acktr_format": FORMAT_VERSION, **header}, indent=1))
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w") as member:
-                        np.save(member, array, allow_pickle=False)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
-def read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def write(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    if sum(array.nbytes for array in arrays.values()) > MAX_BYTES:
+        raise InputError(
+            f"{path} would be past the limit of 2 GiB. Use a smaller network or max_factor_size."
+        )
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        described = {"acktr_format": FORMAT_VERSION, **header, "arrays": list(arrays)}
+        archive.writestr(HEADER, json.dumps(described, indent=1))
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.save(member, array, allow_pickle=False)
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Whatever goes wrong in reading the zip, or in making sense of it, becomes a message that names it."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            if _HEADER not in archive.namelist():
-                raise InputError(f"{path} was not saved by acktr: it has no {_HEADER}.")
-            if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
-                raise InputError(f"{path} unpacks to more than the limit of 2 GiB.")
-            header = json.loads(archive.read(_HEADER))
-            if header["acktr_format"] > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format {header['acktr_format']}, of a newer acktr. Upgrade to open it."
-                )
-            names = [name for name in archive.namelist() if name.endswith(".npy")]
-            return header, {name[:-4]: np.load(archive.open(name), allow_pickle=False) for name in names}
-    except InputError:
-        raise
+        file = path.open("rb")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged, or is not a saved agent: {error}.") from None
+    try:
+        with file:
+            if os.fstat(file.fileno()).st_size > MAX_BYTES + 2**24:
+                raise InputError(f"{path} is larger than the limit of 2 GiB.")
+            if (start := file.read(2)) != b"PK":
+                kind = "a pickle, which acktr never opens" if start[:1] == b"\x80" else "no zip file"
+                raise DamagedFile(f"{path} is not a saved agent: it is {kind if start else 'empty'}.")
+            with zipfile.ZipFile(file) as archive:
+                if sum(member.file_size for member in archive.infolist()) > MAX_BYTES + 2**24:
+                    raise DamagedFile(f"{path} unpacks to more than the limit of 2 GiB.")
+                yield archive
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, MemoryError) as error:
+        raise DamagedFile(f"{path} is damaged or cut short: {error}.") from None
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise DamagedFile(f"{path} is damaged: {type(error).__name__}: {error}.") from None
+
+
+def read(archive: zipfile.ZipFile, path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    if HEADER not in archive.namelist():
+        raise DamagedFile(f"{path} was not saved by acktr: it has no {HEADER}.")
+    header = json.loads(archive.read(HEADER))
+    if header["acktr_format"] > FORMAT_VERSION:
+        raise InputError(f"{path} has format {header['acktr_format']}, of a newer acktr. Upgrade to open it.")
+    # Reading a member whole checks its checksum.
+    members = ((name, io.BytesIO(archive.read(f"{name}.npy"))) for name in header.pop("arrays"))
+    return header, {name: np.load(member, allow_pickle=False) for name, member in members}

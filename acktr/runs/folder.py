@@ -1,7 +1,6 @@
-"""The run folder: settings, logs, checkpoints and the summary."""
+"""The run folder: its lock, settings, checkpoints and summary."""
 
 import contextlib
-import csv
 import dataclasses
 import importlib.metadata
 import itertools
@@ -9,106 +8,127 @@ import json
 import math
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
+import filelock
 import tomli_w
 
-from acktr.common.episodes import Episode
-from acktr.config import Settings
-from acktr.errors import InputError
-from acktr.runs.metrics import Metrics
+from acktr.errors import InputError, RunWarning
+from acktr.runs import archive
+from acktr.runs.snapshot import Snapshot
 
-_RUN_FILES = ("config.toml", "progress.csv", "monitor.csv", "summary.json", "checkpoints")
+CONFIG, BEST = "config.toml", "best.zip"
+_RUN_FILES = (CONFIG, BEST, "progress.csv", "monitor.csv", "summary.json")
 _PACKAGES = ("acktr", "tensorflow", "numpy", "gymnasium", "envpool", "mujoco", "ale-py")
 
 
-def require_unused(path: Path) -> None:
-    if any((path / name).exists() for name in _RUN_FILES):
-        raise InputError(f"{path} already holds a run. Choose another folder.")
-    if path.exists() and not path.is_dir():
-        raise InputError(f"{path} is a file, not a folder.")
-
-
-def fresh_path(env_id: str) -> Path:
-    stem = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', env_id)}-{time.strftime('%Y%m%d-%H%M%S')}"
+def fresh_path(env: str) -> Path:
+    stem = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', env)}-{time.strftime('%Y%m%d-%H%M%S')}"
     for suffix in itertools.chain([""], map("-{}".format, itertools.count(2))):
         path = Path("runs", stem + suffix)
-        with contextlib.suppress(
-            FileExistsError
-        ):  # making it settles a race between runs that start together
+        # Making it settles a race between runs that start together.
+        with contextlib.suppress(FileExistsError):
             path.mkdir(parents=True)
             break
     return path
 
 
-def find_agent(path: Path) -> Path:
-    """The file itself, or a run folder's newest checkpoint."""
-    if not path.is_dir():
-        return path
-    checkpoints = sorted((path / "checkpoints").glob("step-*.zip"))
-    if not checkpoints:
-        raise InputError(f"{path} holds no checkpoint. Give a run folder or a saved agent.")
-    return checkpoints[-1]
-
-
+@dataclasses.dataclass(frozen=True)
 class RunFolder:
-    """Claims a folder for one run. Logging may be opened on it several times, and continues."""
+    path: Path
 
-    def __init__(self, path: Path, env_id: str | None) -> None:
-        require_unused(path)
-        self.path, self._env_id = path, env_id
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            with (path / "progress.csv").open("x", newline="") as file:
-                csv.writer(file, lineterminator="\n").writerow(Metrics._fields)
-        except OSError as error:
-            raise InputError(f"Cannot start a run in {path}: {error.strerror}.") from None
-        header = json.dumps({"t_start": time.time(), "env_id": env_id})
-        (path / "monitor.csv").write_text(f"#{header}\nr,l,t\n")
-
-    def write_config(self, settings: Settings) -> None:
-        named = {"env": self._env_id} if self._env_id else {}
-        (self.path / "config.toml").write_text(tomli_w.dumps(named | dataclasses.asdict(settings)), "utf-8")
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        return sorted((self.path / "checkpoints").glob(f"step-{'[0-9]' * 12}.zip"))
 
     def checkpoint_path(self, steps: int) -> Path:
         return self.path / "checkpoints" / f"step-{steps:012d}.zip"
 
-    def write_summary(self, figures: Mapping[str, Any]) -> None:
-        known = {key: None if isinstance(v, float) and math.isnan(v) else v for key, v in figures.items()}
-        (self.path / "summary.json").write_text(
-            json.dumps({**known, "versions": _versions()}, indent=2) + "\n"
-        )
+    def require_unused(self) -> None:
+        self.require_idle()
+        if self.checkpoints() or any((self.path / name).exists() for name in _RUN_FILES):
+            remedy = "Continue it with --resume, or choose" if self.checkpoints() else "Choose"
+            raise InputError(f"{self.path} already holds a run. {remedy} another folder.")
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file, not a folder.")
+
+    def require_idle(self) -> None:
+        if self.checkpoints():
+            with self._lock():
+                pass
 
     @contextlib.contextmanager
-    def logs(self) -> Iterator["_Logs"]:
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+    def claimed(self, steps: int | None) -> Iterator[None]:
+        """Holds the folder for a new run, or with `steps` for the run that has got that far."""
+        with self._lock():
+            later = [
+                path for path in self.checkpoints() if steps is None or path > self.checkpoint_path(steps)
+            ]
+            for path in later:
+                with contextlib.suppress(archive.DamagedFile):
+                    Snapshot.read(path)
+                    raise InputError(f"{self.path} has been trained further meanwhile. Load it again.")
+            for path in later:
+                path.replace(path.with_suffix(".damaged"))
+            for partial in (*self.path.glob(".*.partial"), *self.path.glob("checkpoints/.*.partial")):
+                partial.unlink()
+            yield
 
-        with (
-            (self.path / "progress.csv").open("a", newline="") as progress,
-            (self.path / "monitor.csv").open("a", newline="") as monitor,
-            contextlib.closing(EventFileWriter(str(self.path), flush_secs=10)) as events,
-        ):
-            yield _Logs(progress, monitor, events)
+    def newest(self) -> Snapshot:
+        """The latest checkpoint that is whole."""
+        failures: list[InputError] = []
+        for path in reversed(self.checkpoints()):
+            try:
+                snapshot = Snapshot.read(path)
+            except archive.DamagedFile as failure:
+                failures.append(failure)
+                continue
+            for problem in failures:
+                warnings.warn(f"{problem} Falling back to {path.name}.", RunWarning, stacklevel=2)
+            return snapshot
+        raise (
+            failures[0]
+            if failures
+            else InputError(f"{self.path} holds no checkpoint. Give a run folder or a saved agent.")
+        )
 
+    def write_checkpoint(self, snapshot: Snapshot) -> None:
+        snapshot.write(self.checkpoint_path(snapshot.progress.steps))
+        for old in self.checkpoints()[: -snapshot.settings.keep_checkpoints]:
+            old.unlink()
 
-class _Logs:
-    def __init__(self, progress: TextIO, monitor: TextIO, events: Any) -> None:
-        self._progress, self._monitor, self._events = progress, monitor, events
+    def write_config(self, snapshot: Snapshot) -> None:
+        named = {"env": snapshot.env} if snapshot.env else {}
+        self._write(CONFIG, tomli_w.dumps(named | dataclasses.asdict(snapshot.settings)))
 
-    def report(self, metrics: Metrics, episodes: Sequence[Episode]) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
+    def write_summary(self, figures: Mapping[str, Any]) -> None:
+        known = {key: None if isinstance(v, float) and math.isnan(v) else v for key, v in figures.items()}
+        self._write("summary.json", json.dumps({**known, "versions": _versions()}, indent=2) + "\n")
 
-        self._progress.write(",".join(str(v) if isinstance(v, int) else f"{v:.7g}" for v in metrics) + "\n")
-        self._monitor.writelines(f"{e.score:.6f},{e.length},{metrics.time:.6f}\n" for e in episodes)
-        self._progress.flush()
-        self._monitor.flush()
-        event = Event(wall_time=time.time(), step=metrics.total_timesteps)
-        for name, value in metrics._asdict().items():
-            if name != "total_timesteps" and not math.isnan(value):
-                event.summary.value.add(tag=name, simple_value=value)
-        self._events.add_event(event)
+    def _write(self, name: str, text: str) -> None:
+        with archive.replacing(self.path / name) as file:
+            file.write(text.encode())
+
+    @contextlib.contextmanager
+    def _lock(self) -> Iterator[None]:
+        """The operating system lets go of it when its process ends, however that comes."""
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(
+                f"Another process is training in {self.path}. Wait for it, or stop it."
+            ) from None
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
 
 
 def _versions() -> dict[str, str]:

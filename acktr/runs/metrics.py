@@ -1,15 +1,41 @@
-"""What the training loop reports, and to whom."""
+"""What the training loop counts and reports, and to whom."""
 
+import dataclasses
+import math
+import statistics
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from acktr.common.episodes import Episode
+
+RECENT_EPISODES = 100
+
+
+@dataclass
+class Progress:
+    """With the seed, these counters are also a run's whole random state and its place in the schedules."""
+
+    steps: int = 0
+    updates: int = 0
+    skipped_updates: int = 0
+    seconds: float = 0.0
+    budget: int = 0  # the total that the last update's schedules followed
+    episodes: deque[Episode] = field(default_factory=lambda: deque(maxlen=RECENT_EPISODES))
+
+    def copy(self) -> "Progress":
+        return dataclasses.replace(self, episodes=self.episodes.copy())
+
+    def mean(self, quantity: str) -> float:
+        """The mean `score` or `length` of the recent episodes."""
+        return statistics.fmean(getattr(e, quantity) for e in self.episodes) if self.episodes else math.nan
 
 
 class Metrics(NamedTuple):
     """One update: a row of progress.csv. The first nine columns are those of OpenAI baselines."""
 
-    eplenmean: float  # over the last 100 episodes
+    eplenmean: float  # over the last 100 episodes; NaN before the first
     eprewmean: float
     explained_variance: float
     fps: float  # steps per second
@@ -24,6 +50,8 @@ class Metrics(NamedTuple):
     learning_rate: float
     time: float
     scale: float
+    skipped_updates: int  # so far
+    eval_return: float  # NaN unless a periodic evaluation followed this update
 
 
 class Reporter(Protocol):

@@ -1,0 +1,53 @@
+"""A trained policy at work: from the environment's observations to its actions."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from acktr.errors import InputError
+
+if TYPE_CHECKING:
+    from acktr.policies import ActorCritic
+
+__all__ = ["Actor"]
+
+
+class Actor:
+    """`actor(observation)` gives an action, and carries a recurrent policy's memory. `ACKTR.actor` makes one."""
+
+    def __init__(self, policy: ActorCritic, rng: np.random.Generator | None) -> None:
+        self._policy, self._rng = policy, rng
+        self._state: np.ndarray | None = None
+
+    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
+        """Takes one raw observation, or a batch with a row for each of several episodes."""
+        observations, actions = self._policy.observations, self._policy.actions
+        batch = observations.batch_shape(observation)
+        packed = observations.pack(observation, batch).reshape(-1, *observations.shape)
+        if packed.dtype.kind == "f" and not np.isfinite(packed).all():
+            raise InputError("The observation is not finite.")
+        masks = None if action_mask is None else actions.checked_masks(action_mask, len(packed))
+        chosen = self._act(packed, masks)
+        return chosen if batch else chosen[0, ...] if actions.low else chosen[0]
+
+    def reset(self, which: Any = None) -> None:
+        """Call it when an episode starts. In a batch, `which` marks the rows whose episodes do."""
+        if which is None:
+            self._state = None
+        elif self._state is not None:
+            self._state = self._state.copy()
+            self._state[which] = 0
+
+    def _act(self, packed: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        policy = self._policy
+        state = (
+            self._state if self._state is not None and policy.state_size else policy.blank_state(len(packed))
+        )
+        if len(state) != len(packed):
+            raise InputError(
+                f"This actor remembers {len(state)} episodes, not {len(packed)}. Call reset first."
+            )
+        actions, _, self._state = policy.behaviour().act(policy.prepare(packed), state, self._rng, masks)
+        return policy.actions.decode(actions)

@@ -1,0 +1,106 @@
+"""A policy as one graph, from the environment's observation to its action: a SavedModel, or ONNX.
+
+It repeats `ActorCritic.prepare`, `Behaviour.act` and `Actions.decode`, which work in NumPy.
+"""
+
+import importlib.util
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from acktr.common.normalizers import LIMIT
+from acktr.common.observations import Part
+from acktr.errors import InputError, describe, missing_extra
+from acktr.networks import TENSORFLOW
+from acktr.policies import ActorCritic
+from acktr.runs import archive
+
+__all__: list[str] = []
+
+_OPSET = 17
+
+
+def export(policy: ActorCritic, masked: bool, path: Path) -> None:
+    names = [re.sub(r"\W", "_", part.name, flags=re.ASCII).lower() for part in policy.observations.parts]
+    if len(set(names)) < len(names):
+        raise InputError(f"The observation's keys must differ in letters or digits: {', '.join(names)}.")
+    parts = dict(zip(names, policy.observations.parts, strict=True))
+    signature = [tf.TensorSpec([None, *part.shape], part.dtype, name) for name, part in parts.items()]
+    if masked:
+        signature.append(tf.TensorSpec([None, policy.actions.size], tf.bool, "action_mask"))
+    if policy.state_size:
+        signature.append(tf.TensorSpec([None, policy.state_size], tf.float32, "state"))
+
+    @tf.function(input_signature=signature, autograph=False)
+    def act(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
+        given = {spec.name: tensor for spec, tensor in zip(signature, tensors, strict=True)}
+        inputs = [_prepare(policy, part, given[name]) for name, part in parts.items()]
+        state = given["state"] if policy.state_size else tf.zeros([1, 0])
+        outputs, _, state = policy.stepper(TENSORFLOW)(inputs, state, bool(policy.state_size))
+        action = _decode(policy, outputs, given.get("action_mask"))
+        return {"action": action} | ({"next_state": state} if policy.state_size else {})
+
+    if path.suffix.lower() == ".onnx":
+        _write_onnx(act, signature, path)
+        return
+    if path.exists() and not (
+        path.is_dir() and ((path / "saved_model.pb").exists() or not any(path.iterdir()))
+    ):
+        raise InputError(
+            f"{path} exists, and is no SavedModel. Choose a new folder, or a name that ends in .onnx."
+        )
+    module = tf.Module()
+    module.weights = [v if isinstance(v, tf.Variable) else v.value for v in policy.variables.values()]
+    module.__call__ = act
+    tf.saved_model.save(module, str(path), signatures=act)
+
+
+def _write_onnx(act: Any, signature: list[tf.TensorSpec], path: Path) -> None:
+    if not importlib.util.find_spec("tf2onnx"):
+        raise missing_extra("ONNX", "onnx")
+    import onnx
+    import tf2onnx
+
+    try:
+        model = tf2onnx.convert.from_function(act, signature, opset=_OPSET)[0]
+        onnx.checker.check_model(model)  # the converter only logs an op that it lacks
+    except Exception as error:
+        raise InputError(
+            f"This network does not convert to ONNX; export a SavedModel. {describe(error)}"
+        ) from error
+    with archive.replacing(path) as file:
+        file.write(model.SerializeToString())
+
+
+def _prepare(policy: ActorCritic, part: Part, batch: tf.Tensor) -> tf.Tensor:
+    if policy.sees_image(part):
+        return batch
+    rows = tf.cast(tf.reshape(batch, [-1, math.prod(part.shape)]), tf.int64 if part.classes else tf.float64)
+    if part.classes:
+        elements, values = part.categories
+        return tf.cast(tf.equal(tf.gather(rows, elements, axis=1), values), tf.float32)
+    if moments := policy.moments.get(part.name):
+        return tf.cast(_clip((rows - moments.mean) * moments.inverse_std, -LIMIT, LIMIT), tf.float32)
+    return tf.cast(rows / (part.white or 1), tf.float32)
+
+
+def _decode(policy: ActorCritic, outputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    actions = policy.actions
+    if actions.classes:
+        scores = outputs if mask is None else tf.where(mask, outputs, np.finfo(np.float32).min)
+        inside = tf.argmax(tf.gather(scores, actions.slots, axis=1), axis=-1) + np.array(actions.starts)
+    else:
+        centre, radius, low, high = actions.geometry
+        inside = _clip(tf.cast(outputs, tf.float64) * radius + centre, low, high)
+        inside = inside if actions.dtype.startswith("float") else tf.round(inside)
+    return tf.reshape(tf.cast(inside, actions.dtype), [-1, *actions.shape])
+
+
+def _clip(values: tf.Tensor, low: Any, high: Any) -> tf.Tensor:
+    """The converter would take `tf.minimum` and `tf.maximum` through single precision."""
+    low, high = tf.constant(low, tf.float64), tf.constant(high, tf.float64)
+    return tf.where(values < low, low, tf.where(values > high, high, values))

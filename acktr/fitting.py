@@ -1,0 +1,104 @@
+"""Fits the settings to the user's environment and network."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from acktr import config
+from acktr.common import imports
+from acktr.common.factory import Customisation
+from acktr.common.observations import SMALLEST_IMAGE
+from acktr.common.task import EnvLike, Task
+from acktr.config import Settings
+from acktr.errors import InputError
+from acktr.runs.snapshot import Snapshot
+
+__all__: list[str] = []
+
+_ENVIRONMENT_SETTINGS = ("env_kwargs", "wrappers", "frame_stack", "action_masks")
+
+
+def by_name(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked settings, in which import paths stand for a network function and for wrappers."""
+    named = dict(values)
+    if callable(network := named.get("network")):
+        named["network"] = imports.path_of(network) or config.UNNAMED_NETWORK
+    if isinstance(wrappers := named.get("wrappers"), list | tuple):
+        named["wrappers"] = [imports.path_of(w) if callable(w) else w for w in wrappers]
+        if None in named["wrappers"]:
+            raise InputError("A wrapper that has no import path, such as a lambda, belongs in a factory.")
+    return config.checked(named)
+
+
+def make_task(env: EnvLike, values: Mapping[str, Any], folder: str | None) -> Task:
+    return Task(
+        env, Customisation(**{k: v for k, v in values.items() if k in _ENVIRONMENT_SETTINGS}, folder=folder)
+    )
+
+
+def own_folder(task: Task, settings: Settings) -> str | None:
+    """The working directory, if the run may need modules or files from it."""
+    own = ":" in (task.name or "") + settings.network or settings.env_kwargs or settings.wrappers
+    return str(Path.cwd()) if own else None
+
+
+def network_function(name: str, given: Any, folder: str | None) -> Any:
+    if callable(given):
+        return given
+    if name == config.UNNAMED_NETWORK:
+        raise InputError(
+            "This agent's network function has no import path. Pass it again, as network= or --network."
+        )
+    with imports.inside(folder):
+        return None if name in config.NETWORKS else imports.load(name)
+
+
+def default_preset(task: Task) -> str:
+    if task.observations.has_image:
+        return "atari" if task.is_atari else "images"
+    return "discrete" if task.actions.classes else "continuous"
+
+
+def fit(task: Task, settings: Settings, given: Mapping[str, Any]) -> Settings:
+    """Checks the settings against the environment, and takes over the number that the user has built."""
+    task.choose_backend(settings.backend)
+    if settings.network in config.NETWORKS and settings.network != "mlp" and not task.observations.has_image:
+        raise InputError(
+            f"network {settings.network} needs images of at least {SMALLEST_IMAGE}×{SMALLEST_IMAGE}, as uint8 or "
+            f"from 0 to 1. This environment has {task.observations}."
+        )
+    if settings.curvature == "series" and settings.recurrent == "none":
+        raise InputError("curvature series is for a recurrent policy. Set recurrent to lstm or gru.")
+    if task.fixed_count and settings.eval_every:
+        raise InputError("eval_every needs environments of its own. Pass an id or a factory.")
+    if task.fixed_count and given.get("num_envs", task.fixed_count) != task.fixed_count:
+        raise InputError(
+            f"num_envs is {settings.num_envs}, but the given environment has {task.fixed_count}."
+        )
+    count = task.fixed_count or settings.num_envs
+    length = given.get(
+        "rollout_steps", -(-settings.batch_size // count)
+    )  # the other settings suit the batch size
+    size = count * length * int(np.prod(task.observations.shape)) * task.observations.dtype.itemsize
+    if size > config.MAX_ROLLOUT_BYTES:
+        raise InputError(
+            f"A rollout would take {size / 2**30:,.1f} GiB; the limit is 4. Lower num_envs or rollout_steps."
+        )
+    return dataclasses.replace(settings, num_envs=count, rollout_steps=length)
+
+
+def require_same_spaces(task: Task, trained: Snapshot) -> None:
+    """Types may differ, as between the back ends."""
+    for kind in ("observations", "actions"):
+        found, expected = getattr(task, kind), getattr(trained, kind)
+        if _untyped(found) != _untyped(expected):
+            raise InputError(f"The agent was trained on {expected}, but this environment has {found}.")
+
+
+def _untyped(space: Any) -> Any:
+    if hasattr(space, "parts"):
+        return [dataclasses.replace(part, dtype="") for part in space.parts]
+    return space

@@ -1,0 +1,163 @@
+"""Reads the `.zip` of stable-baselines 2's ACKTR from its JSON and arrays. Its pickles are never opened."""
+
+import dataclasses
+import io
+import itertools
+import json
+import math
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from acktr import config
+from acktr.common.actions import Actions
+from acktr.common.observations import Observations, Part
+from acktr.common.task import Task
+from acktr.errors import InputError
+from acktr.runs import archive
+from acktr.runs.snapshot import Snapshot
+
+_POLICY_OPTIONS = {":type:", ":serialized:", "net_arch", "layers", "act_fun", "feature_extraction"}
+_KNOWN_LAYERS = re.compile(r"model/(c[123]|fc1|(shared|pi|vf)_fc\d+|pi|vf|q)/(w|b|logstd):0")
+
+
+def recognises(path: Path) -> bool:
+    return zipfile.is_zipfile(path) and "parameter_list" in _members(path)
+
+
+def read(path: Path, task: Task | None) -> Snapshot:
+    """With a `task`, its exact bounds and its layout of images stand in for the file's."""
+    with archive.opened(path) as file:
+        data = json.loads(file.read("data"))
+        stored = dict(np.load(io.BytesIO(file.read("parameters")), allow_pickle=False))
+        try:
+            return _convert(data, stored, task)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+
+def _members(path: Path) -> list[str]:
+    with archive.opened(path) as file:
+        return file.namelist()
+
+
+def _convert(data: dict[str, Any], stored: dict[str, np.ndarray], task: Task | None) -> Snapshot:
+    options = data.get("policy_kwargs") or {}
+    strange = [name for name in stored if not _KNOWN_LAYERS.fullmatch(name)] + sorted(
+        set(options) - _POLICY_OPTIONS
+    )
+    if strange:
+        raise InputError(
+            f"only stable-baselines' own MLP and CNN policies import, and this has {strange[0]}."
+        )
+    is_cnn = "model/c1/w:0" in stored
+    observations = Observations.of(_space(data["observation_space"], is_cnn))
+    if task and is_cnn and _canonical(task.observations) == _canonical(observations):
+        observations = task.observations
+    actions = task.actions if task else Actions.of(_space(data["action_space"], exact=True))
+    [part], arrays = observations.parts, {}
+
+    def add(name: str, layer: str, kernel: np.ndarray | None = None) -> int:
+        arrays[f"{name}/kernel"] = stored[f"model/{layer}/w:0"] if kernel is None else kernel
+        arrays[f"{name}/bias"] = stored[f"model/{layer}/b:0"].ravel()
+        return len(arrays[f"{name}/bias"])
+
+    def numbered(stem: str) -> list[str]:
+        names = (f"{stem}_fc{index}" for index in itertools.count())
+        return list(itertools.takewhile(lambda name: f"model/{name}/w:0" in stored, names))
+
+    # Layers that are shared and then followed by separate ones are copied into both trunks.
+    shared = not (numbered("pi") or numbered("vf"))
+    sizes = {"critic": []}
+    for role, stem in [("actor", "pi"), ("critic", "vf")][: 1 if shared else 2]:
+        layers = ["fc1"] if is_cnn else numbered("shared") + numbered(stem)
+        # Its MLP takes an image's pixels as they are, and ours takes them in [0, 1].
+        first = (
+            stored[f"model/{layers[0]}/w:0"] * part.white if layers and part.white and not is_cnn else None
+        )
+        sizes[role] = [add(f"{role}/dense{i}", name, None if i else first) for i, name in enumerate(layers)]
+    for index in range(3 if is_cnn else 0):
+        add(
+            f"actor/{part.name}/conv{index}",
+            f"c{index + 1}",
+            None if index else _in_cells(stored["model/c1/w:0"], part),
+        )
+    add("value", "vf")
+    add("policy", "pi")
+    arrays |= _policy_head(arrays, stored.get("model/pi/logstd:0"), actions, data["action_space"])
+
+    activation = "relu" if is_cnn else _activation(options.get("act_fun", "<function tanh"))
+    chosen = {"network": "cnn" if is_cnn else "mlp", "shared_trunk": shared, "gamma": data["gamma"]}
+    chosen |= {"hidden_sizes": sizes["actor"], "critic_hidden_sizes": sizes["critic"]}
+    chosen |= {"activation": activation, "critic_activation": activation}
+    chosen |= {"normalize_observations": False, "normalize_rewards": False}
+    preset = "continuous" if not is_cnn else "atari" if task and task.is_atari else "images"
+    return Snapshot(config.resolve(preset, chosen), observations, actions, arrays)
+
+
+def _policy_head(
+    arrays: dict[str, np.ndarray], log_std: np.ndarray | None, actions: Actions, space: dict[str, Any]
+) -> dict[str, np.ndarray]:
+    kernel, bias = arrays["policy/kernel"], arrays["policy/bias"]
+    if log_std is not None and log_std.size == len(actions.low):  # its means are in the environment's units
+        centre, radius = actions.geometry[0], np.maximum(actions.geometry[1], 1e-30)
+        scaled = {
+            "kernel": kernel / radius,
+            "bias": (bias - centre) / radius,
+            "log_std": log_std[0] - np.log(radius),
+        }
+        return {f"policy/{name}": array for name, array in scaled.items()}
+    if "MultiBinary" in space[":type:"]:  # a Bernoulli logit x is the pair (0, x)
+        pairs = {"policy/kernel": kernel, "policy/bias": bias}.items()
+        return {name: np.stack([0 * a, a], axis=-1).reshape(*a.shape[:-1], -1) for name, a in pairs}
+    return {}
+
+
+def _in_cells(kernel: np.ndarray, part: Part) -> np.ndarray:
+    """[8, 8, channels, filters] → the order of `networks.pixels`."""
+    before, _, _, after = part.picture
+    cells = kernel.reshape(2, 4, 2, 4, before, after, -1).transpose(0, 2, 4, 1, 3, 5, 6)
+    return cells.reshape(2, 2, 16 * before * after, -1)
+
+
+def _canonical(observations: Observations) -> list[Any]:
+    """Equal for two layouts of the same image."""
+    return [
+        dataclasses.replace(p, shape=(*p.picture[1:3], p.picture[0] * p.picture[3])) if p.white else p
+        for p in observations.parts
+    ]
+
+
+def _activation(printed: str) -> str:
+    name = printed.removeprefix("<function ").split()[0]
+    if name not in ("tanh", "relu", "elu"):
+        raise InputError(f"its activation is {name}; only tanh, relu and elu import.")
+    return name
+
+
+def _space(fields: dict[str, Any], is_image: bool = False, exact: bool = False) -> spaces.Space[Any]:
+    """From the readable attributes, whose arrays are NumPy's printed form: abridged past 1,000 entries."""
+    kind, shape = fields[":type:"].split(".")[-1].strip("'>"), tuple(fields.get("shape") or ())
+
+    def numbers(key: str) -> np.ndarray:
+        values = np.array([float(n) for n in re.findall(r"-?(?:inf|\d+\.?\d*(?:e[-+]\d+)?)", fields[key])])
+        if values.size == math.prod(shape):
+            return values.reshape(shape)
+        if exact and np.ptp(values):
+            raise InputError(f"its action space's {key} is abridged. Pass the environment, as env= or --env.")
+        return np.full(shape, values.max() if key == "high" else values.min())
+
+    if kind == "Box":
+        low, high = (numbers(key).astype(fields["dtype"]) for key in ("low", "high"))
+        if is_image and not (np.all(low == 0) and np.all(high == high.max()) and high.max() in (1, 255)):
+            raise InputError("a CNN imports only for images from 0 to 1 or to 255.")
+        return spaces.Box(low, high, shape, fields["dtype"])
+    if kind == "MultiDiscrete":
+        return spaces.MultiDiscrete(numbers("nvec"))
+    if kind in ("Discrete", "MultiBinary"):
+        return getattr(spaces, kind)(fields["n"])
+    raise InputError(f"its {kind} space does not import.")

@@ -1,0 +1,33 @@
+"""What follows from the settings and the counters alone, and so needs no saving: schedules and random seeds."""
+
+import enum
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from acktr.config import Settings
+
+_RATES: Mapping[str, Callable[[float], float]] = {  # of the share of the budget that is left
+    "constant": lambda left: 1,
+    "linear": lambda left: left,
+    "middle_drop": lambda left: left if left >= 0.75 else 0.075,
+    "double_linear_con": lambda left: max(2 * left - 1, 0.125),
+    "double_middle_drop": lambda left: left if left >= 0.75 else 0.075 if left >= 0.25 else 0.125,
+}
+
+
+class Stream(enum.IntEnum):
+    WEIGHTS, ENVIRONMENTS, ACTIONS, CURVATURE, PREDICTION, EVALUATION = range(6)
+
+
+def seeds(settings: Settings, stream: Stream, counter: int = 0) -> np.random.SeedSequence:
+    return np.random.SeedSequence(settings.seed, spawn_key=(int(stream), counter))
+
+
+def kl_bound(settings: Settings, steps: int) -> float:
+    """Falls linearly towards zero at the end of the budget, but not below its floor."""
+    return settings.max_kl * max(1 - steps / settings.steps, settings.max_kl_floor)
+
+
+def learning_rate(settings: Settings, steps: int) -> float:
+    return settings.learning_rate * _RATES[settings.learning_rate_schedule](1 - steps / settings.steps)

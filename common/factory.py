@@ -1,0 +1,86 @@
+"""Makes one environment as the agent sees it: with the user's arguments, wrappers and frame stack."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from acktr.common import atari, imports, legacy, mujoco
+from acktr.errors import InputError, describe
+
+
+@dataclass(frozen=True)
+class Customisation:
+    env_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    wrappers: tuple[str, ...] = ()
+    frame_stack: int = 0
+    action_masks: bool = True
+    folder: str | None = None  # where the user's modules and files are
+
+    @property
+    def changes_task(self) -> bool:
+        return bool(self.env_kwargs or self.wrappers or self.frame_stack)
+
+
+def make(source: Any, custom: Customisation, **options: Any) -> gym.Env[Any, Any]:
+    """`source` is a spec, a factory or an instance. The options, such as `render_mode`, join its arguments."""
+    is_atari = isinstance(source, EnvSpec) and atari.is_atari(source)
+    try:
+        with imports.inside(custom.folder):
+            arguments = {**custom.env_kwargs, **options}
+            if Path(str(arguments.get("xml_file"))).is_file():
+                # Gymnasium looks for a bare name among its own models.
+                arguments["xml_file"] = str(Path(arguments["xml_file"]).absolute())
+            env = _bare(source, arguments, custom.frame_stack)
+            for text in custom.wrappers:
+                env = _wrap(env, text)
+    except InputError:
+        raise
+    except Exception as error:
+        name = getattr(source, "id", None) or imports.path_of(source) or "The environment"
+        raise InputError(f"{name} cannot be made: {describe(error)}") from error
+    stacks = custom.frame_stack > 1 and not is_atari
+    return gym.wrappers.FrameStackObservation(env, custom.frame_stack) if stacks else env
+
+
+def accepts(factory: Callable[..., Any], keyword: str) -> bool:
+    parameters = inspect.signature(factory).parameters
+    return keyword in parameters or any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+
+
+def is_env_class(candidate: Any) -> bool:
+    return isinstance(candidate, type) and (issubclass(candidate, gym.Env) or legacy.is_gym_class(candidate))
+
+
+def _bare(source: Any, arguments: dict[str, Any], frame_stack: int) -> gym.Env[Any, Any]:
+    if isinstance(source, gym.Env):
+        return source
+    if isinstance(source, EnvSpec) and atari.is_atari(source):
+        return atari.make_game(source, frame_stack or atari.FRAME_STACK, **arguments)
+    if isinstance(source, EnvSpec):
+        arguments = {"disable_env_checker": True, **arguments}  # the back ends check every step
+        return (mujoco.make_stock_task if mujoco.is_stock_task(source) else gym.make)(source, **arguments)
+    render_mode = arguments.pop("render_mode", None)
+    if render_mode and accepts(source, "render_mode"):
+        arguments["render_mode"] = render_mode
+    env = legacy.modernised(source(**arguments))
+    if not isinstance(env, gym.Env):
+        raise InputError(f"The factory must return an environment, not {type(env).__name__}.")
+    if render_mode and env.render_mode != render_mode:
+        env.unwrapped.render_mode = render_mode  # most environments read it only when they draw
+    return env
+
+
+def _wrap(env: gym.Env[Any, Any], text: str) -> gym.Env[Any, Any]:
+    path, arguments, keywords = imports.parse_call(text)
+    wrapper = imports.load(path if ":" in path else f"gymnasium.wrappers:{path}")
+    if not is_env_class(wrapper) and imports.is_installed(wrapper):
+        raise InputError(f"{path} is neither a wrapper class nor a function of your own project.")
+    wrapped = legacy.modernised(wrapper(env, *arguments, **keywords))
+    if not isinstance(wrapped, gym.Env):
+        raise InputError(f"The wrapper {path} must return an environment, not {type(wrapped).__name__}.")
+    return wrapped

@@ -1,0 +1,121 @@
+"""Environments written for `gym`, and baselines' `VecEnv`s, behind Gymnasium's interfaces."""
+
+import inspect
+import sys
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+
+def modernised(env: Any) -> Any:
+    """A `gym` environment or a `VecEnv` in its adapter, and anything else as it is."""
+    if isinstance(env, gym.Env | VectorEnv | type):
+        return env
+    if hasattr(env, "num_envs") and hasattr(env, "step_async") and not hasattr(env, "single_action_space"):
+        return VecEnvAdapter(env)
+    return GymAdapter(env) if is_gym_class(type(env)) else env
+
+
+def is_gym_class(candidate: type) -> bool:
+    return "gym" in sys.modules and issubclass(candidate, sys.modules["gym"].Env)
+
+
+class GymAdapter(gym.Env[Any, Any]):
+    """Takes either form of `reset`, `step` and `render`. Versions of `gym` mix them in every way."""
+
+    def __init__(self, env: Any, render_mode: str | None = None) -> None:
+        self._env, self.render_mode = env, render_mode or getattr(env, "render_mode", None)
+        self.observation_space, self.action_space = _space(env.observation_space), _space(env.action_space)
+        old = env.metadata
+        self.metadata = {
+            "render_modes": old.get("render_modes") or old.get("render.modes", []),
+            "render_fps": old.get("render_fps") or old.get("video.frames_per_second", 30),
+        }
+        self._seeds_in_reset = "seed" in inspect.signature(env.unwrapped.reset).parameters
+        if hasattr(env, "action_masks"):
+            self.action_masks = env.action_masks
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None and not self._seeds_in_reset and hasattr(self._env, "seed"):
+            self._env.seed(seed)
+        result = self._env.reset(seed=seed) if self._seeds_in_reset else self._env.reset()
+        has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        space = self.observation_space
+        if has_info and isinstance(space, spaces.Tuple) and isinstance(space[-1], spaces.Dict):
+            has_info = result[1].keys() != space[-1].keys()  # else the pair is the observation
+        return result if has_info else (result, {})
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        result = self._env.step(action)
+        if len(result) == 4:
+            observation, reward, done, info = result
+            truncated = bool(done and info.get("TimeLimit.truncated"))
+            result = observation, reward, bool(done) and not truncated, truncated, info
+        if self.render_mode == "human" and self._takes_mode():
+            self.render()
+        return result
+
+    def render(self) -> Any:
+        return self._env.render(mode=self.render_mode) if self._takes_mode() else self._env.render()
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _takes_mode(self) -> bool:
+        return "mode" in inspect.signature(self._env.unwrapped.render).parameters
+
+
+class VecEnvAdapter(VectorEnv[Any, Any, Any]):
+    """A time limit is told from a termination only where `info` has the true last observation."""
+
+    def __init__(self, env: Any) -> None:
+        self._env, self.num_envs = env, env.num_envs
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.single_observation_space = _space(env.observation_space)
+        self.single_action_space = _space(env.action_space)
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        return self._env.reset(), {}
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        observations, rewards, done, infos = self._env.step(actions)
+        final, truncated = np.empty(self.num_envs, object), np.zeros(self.num_envs, bool)
+        if np.any(done):
+            rows = gym.vector.utils.iterate(self.observation_space, observations)
+            for index, (observation, info) in enumerate(zip(rows, infos, strict=True)):
+                final[index] = info.get("terminal_observation", observation)
+                truncated[index] = (
+                    done[index] and "terminal_observation" in info and info.get("TimeLimit.truncated")
+                )
+        return (
+            observations,
+            np.asarray(rewards),
+            np.asarray(done, bool) & ~truncated,
+            truncated,
+            {"final_obs": final},
+        )
+
+
+def _space(space: Any) -> Any:
+    """A `gym` space as Gymnasium's. Any other is left to be refused by its name."""
+    if isinstance(space, gym.Space):
+        return space
+    kinds = {cls.__name__ for cls in type(space).__mro__}
+    if "Box" in kinds:
+        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+    if "Discrete" in kinds:
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(space.nvec)
+    if "MultiBinary" in kinds:
+        return spaces.MultiBinary(space.n)
+    if "Tuple" in kinds:
+        return spaces.Tuple(map(_space, space.spaces))
+    if "Dict" in kinds:
+        return spaces.Dict({key: _space(inner) for key, inner in space.spaces.items()})
+    return space

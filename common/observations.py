@@ -1,0 +1,156 @@
+"""Observation spaces, as a flat list of parts.
+
+The environment gives one observation, perhaps nested. `pack` makes it a single array, which is all that the
+back ends and the runner handle, and `split` gives the networks one array for each part.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from acktr.errors import InputError
+
+SMALLEST_IMAGE = 16  # pixels a side
+
+
+@dataclass(frozen=True)
+class Part:
+    """A space that holds no other: numbers, an image, or categories."""
+
+    path: tuple[str | int, ...]  # the keys that lead to it
+    shape: tuple[int, ...]
+    dtype: str
+    white: float = 0  # an image's brightest value
+    classes: tuple[int, ...] = ()  # for each element of a Discrete or MultiDiscrete space
+    starts: tuple[int, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return "/".join(map(str, ("observation", *self.path)))
+
+    @property
+    def size(self) -> int:
+        """The number of inputs that it gives a network."""
+        return sum(self.classes) or math.prod(self.shape)
+
+    @property
+    def picture(self) -> tuple[int, int, int, int]:
+        """An image's shape as (channels before, height, width, channels after). Frames count as channels."""
+        shape = self.shape
+        rows = max(range(len(shape) - 1), key=lambda axis: shape[axis] * shape[axis + 1])
+        return math.prod(shape[:rows]), shape[rows], shape[rows + 1], math.prod(shape[rows + 2 :])
+
+    @functools.cached_property
+    def categories(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each one-hot input: the element that it looks at, and the value that turns it on."""
+        values = [np.arange(start, start + n) for start, n in zip(self.starts, self.classes, strict=True)]
+        return np.repeat(np.arange(len(self.classes)), self.classes), np.concatenate(values)
+
+    def __str__(self) -> str:
+        kind = f"{sum(self.classes)} categories" if self.classes else "images" if self.white else "numbers"
+        return f"{self.name}: {kind} of shape {self.shape}"
+
+
+@dataclass(frozen=True)
+class Observations:
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def of(cls, space: Space[Any]) -> Self:
+        parts = tuple(part for part in _parts(space, ()) if part.size)
+        if not parts:
+            raise InputError(f"The observation space {space} holds nothing to observe.")
+        return cls(parts)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return cls(tuple(Part(**as_tuples(part)) for part in fields["parts"]))
+
+    @property
+    def has_image(self) -> bool:
+        return any(part.white for part in self.parts)
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        """Of a packed observation: a lone part's own, or else a row with all the parts' elements."""
+        return self.parts[0].shape if len(self.parts) == 1 else (sum(math.prod(p.shape) for p in self.parts),)
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype[Any]:
+        if all(part.dtype == "uint8" and part.white for part in self.parts):
+            return np.dtype(np.uint8)
+        return np.dtype(np.float32 if self.has_image else np.float64)
+
+    def pack(self, observation: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """One observation, or a batch as Gymnasium's vector environments give it → [*batch, *shape]."""
+        arrays = [self._take(observation, part) for part in self.parts]
+        for part, array in zip(self.parts, arrays, strict=True):
+            if array.shape != batch + part.shape:
+                raise InputError(f"{part.name} should have shape {batch + part.shape}, not {array.shape}.")
+        return arrays[0] if len(arrays) == 1 else np.concatenate([a.reshape(*batch, -1) for a in arrays], -1)
+
+    def batch_shape(self, observation: Any) -> tuple[int, ...]:
+        """() for one observation, and (B,) for a batch."""
+        shape = self._take(observation, self.parts[0]).shape
+        return shape[:1] if len(shape) > len(self.parts[0].shape) else ()
+
+    def split(self, packed: np.ndarray) -> list[np.ndarray]:
+        """[B, *shape] → [B, *part.shape] for each part."""
+        if len(self.parts) == 1:
+            return [packed]
+        ends = list(itertools.accumulate(math.prod(part.shape) for part in self.parts))
+        pieces = zip(self.parts, np.split(packed, ends[:-1], axis=1), strict=True)
+        return [piece.reshape(len(packed), *part.shape) for part, piece in pieces]
+
+    def _take(self, observation: Any, part: Part) -> np.ndarray:
+        try:
+            return np.asarray(functools.reduce(operator.getitem, part.path, observation), self.dtype)
+        except (LookupError, TypeError, ValueError) as error:
+            raise InputError(f"{part.name} is missing, or is not an array of numbers ({error}).") from None
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.parts))
+
+
+def as_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    """JSON's lists as the tuples that they were."""
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+
+
+def categories_of(space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> dict[str, Any]:
+    classes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return {"classes": tuple(np.ravel(classes).tolist()), "starts": tuple(np.ravel(space.start).tolist())}
+
+
+def _parts(space: Any, path: tuple[str | int, ...]) -> Iterator[Part]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _parts(inner, (*path, key))
+        return
+    if not isinstance(space, spaces.Box | spaces.MultiBinary | spaces.Discrete | spaces.MultiDiscrete):
+        place = f" (at {'/'.join(map(str, path))})" if path else ""
+        raise InputError(
+            f"{type(space).__name__} observations{place} are not supported. "
+            "Use Box, Discrete, MultiDiscrete or MultiBinary, nested in Dict or Tuple as you like."
+        )
+    common = path, tuple(map(int, space.shape or ())), str(space.dtype)
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        yield Part(*common, **categories_of(space))
+    elif isinstance(space, spaces.Box) and _is_image(space, Part(*common)):
+        yield Part(*common, white=float(space.high.max()))
+    else:
+        yield Part(*common)
+
+
+def _is_image(box: spaces.Box, part: Part) -> bool:
+    """Bytes, or numbers from 0 to 1 or 255, with two long axes."""
+    if len(part.shape) < 2 or min(part.picture[1:3]) < SMALLEST_IMAGE or not box.high.any():
+        return False
+    return box.dtype == np.uint8 or bool(np.all(box.low == 0) and np.isin(box.high, (1, 255)).all())

@@ -1,0 +1,107 @@
+"""Gymnasium environments, stepped one after another in this process.
+
+A plain loop, unlike Gymnasium's `SyncVectorEnv`, can name the environment that failed, reads `action_masks()`,
+and spends no time on merging `info`s.
+"""
+
+from collections.abc import Callable, MutableSequence, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from acktr.common.vector import EnvironmentFault, Environments, Interface, Step
+from acktr.errors import InputError
+
+Factory = Callable[[], gym.Env[Any, Any]]
+
+
+class SerialEnvironments(Environments):
+    """`busy[0]` is the index of the environment at work. A worker shares it with the process that waits."""
+
+    backend = "serial"
+
+    def __init__(
+        self,
+        factory: Factory,
+        interface: Interface,
+        seeds: Sequence[int],
+        owned: bool = True,
+        busy: MutableSequence[int] | None = None,
+    ) -> None:
+        self._interface, self._seeds, self._owned, self.count = interface, seeds, owned, len(seeds)
+        self._busy = [0] if busy is None else busy
+        self._envs: list[gym.Env[Any, Any]] = []
+        try:
+            for self._busy[0] in range(self.count):  # noqa: B020
+                self._envs.append(factory())
+        except Exception as error:
+            self.close()
+            raise EnvironmentFault.caused_by(error, self._busy[0]) from error
+        if len({id(env.unwrapped) for env in self._envs}) < self.count:
+            raise InputError(
+                "The factory returns the same environment each time. Make a new one, or pass that one."
+            )
+        self._read_masks = [mask_reader(env, interface) for env in self._envs]
+
+    def reset(self) -> np.ndarray:
+        observations = self._empty_observations()
+        self.masks = None
+        try:
+            for index, (env, seed) in enumerate(zip(self._envs, self._seeds, strict=True)):
+                self._busy[0] = index
+                self._present(index, observations, *env.reset(seed=seed))
+        except Exception as error:
+            raise EnvironmentFault.caused_by(error, self._busy[0]) from error
+        return observations
+
+    def step(self, actions: np.ndarray) -> Step:
+        observations, final, rewards = self._empty_observations(), None, np.empty(self.count)
+        terminated, truncated, life_lost = np.zeros((3, self.count), bool)
+        self.masks = None
+        try:
+            for index, env in enumerate(self._envs):
+                self._busy[0] = index
+                action = actions[index, ...] if self._interface.actions.low else actions[index]  # a 0-d Box
+                observation, reward, terminated[index], truncated[index], info = env.step(action)
+                rewards[index], life_lost[index] = _number(reward), info.get("life_lost", False)
+                if terminated[index] or truncated[index]:
+                    final = np.zeros_like(observations) if final is None else final
+                    final[index] = self._interface.observations.pack(observation)
+                    observation, info = env.reset()
+                self._present(index, observations, observation, info)
+        except Exception as error:
+            raise EnvironmentFault.caused_by(error, self._busy[0]) from error
+        return Step(
+            observations, rewards, terminated, truncated, observations if final is None else final, life_lost
+        )
+
+    def close(self) -> None:
+        while self._owned and self._envs:
+            self._envs.pop().close()
+
+    def _empty_observations(self) -> np.ndarray:
+        return np.empty((self.count, *self._interface.observations.shape), self._interface.observations.dtype)
+
+    def _present(self, index: int, observations: np.ndarray, observation: Any, info: dict[str, Any]) -> None:
+        """Notes what the environment's next action is to be chosen from."""
+        observations[index] = self._interface.observations.pack(observation)
+        if (mask := self._read_masks[index](info)) is not None:
+            if self.masks is None:
+                self.masks = np.ones((self.count, self._interface.actions.size), bool)
+            self.masks[index] = self._interface.actions.checked_mask(mask)
+
+
+def mask_reader(env: gym.Env[Any, Any], interface: Interface) -> Callable[[dict[str, Any]], Any]:
+    """A function from the latest `info` to the environment's action mask, or None if it has none."""
+    if not interface.masked:
+        return lambda info: None
+    if env.has_wrapper_attr("action_masks"):
+        return lambda info: env.get_wrapper_attr("action_masks")()
+    return lambda info: info.get("action_mask")
+
+
+def _number(reward: Any) -> float:
+    if not isinstance(reward, float) and np.size(reward) != 1:
+        raise InputError(f"The reward should be one number, not an array of shape {np.shape(reward)}.")
+    return reward if isinstance(reward, float) else float(np.asarray(reward).item())

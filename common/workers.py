@@ -1,0 +1,130 @@
+"""Gymnasium environments in worker processes: one for each core, which steps its share in turn.
+
+Gymnasium's `AsyncVectorEnv` has a process and a message for every environment, which costs more than a cheap
+environment's step.
+"""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from acktr.common.serial import Factory, SerialEnvironments
+from acktr.common.vector import EnvironmentFault, Environments, Interface, Step, usable_cores
+from acktr.errors import InputError
+
+_START_SECONDS = 60  # added to the first wait, for the imports
+_CLOSE_SECONDS = 2
+
+
+class WorkerEnvironments(Environments):
+    backend = "workers"
+
+    def __init__(self, factory: Factory, interface: Interface, seeds: Sequence[int], timeout: float) -> None:
+        self.count, self._timeout, self._size = len(seeds), timeout, interface.actions.size
+        try:
+            recipe = cloudpickle.dumps((factory, interface))
+        except Exception as error:
+            raise InputError(
+                f"The environment cannot be sent to a worker ({error}). Use backend serial."
+            ) from error
+        edges = np.linspace(0, self.count, min(self.count, usable_cores()) + 1).astype(int).tolist()
+        self._workers = [_Worker(recipe, seeds, slice(*share)) for share in itertools.pairwise(edges)]
+
+    def reset(self) -> np.ndarray:
+        return np.concatenate(self._gather(self._timeout + _START_SECONDS))
+
+    def step(self, actions: np.ndarray) -> Step:
+        for worker in self._workers:
+            worker.send(actions[worker.share])
+        fields = zip(*(step[:-1] for step in self._gather(self._timeout)), strict=True)
+        return Step(*map(np.concatenate, fields))
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.pipe.close()
+        for worker in self._workers:
+            worker.process.join(_CLOSE_SECONDS)
+            worker.process.kill()
+            worker.process.join()
+
+    def _gather(self, timeout: float) -> list[Any]:
+        results, masks = zip(*(worker.receive(timeout) for worker in self._workers), strict=True)
+        self.masks = None
+        for worker, mask in zip(self._workers, masks, strict=True):
+            if mask is not None:
+                self.masks = np.ones((self.count, self._size), bool) if self.masks is None else self.masks
+                self.masks[worker.share] = mask
+        return list(results)
+
+
+class _Worker:
+    def __init__(self, recipe: bytes, seeds: Sequence[int], share: slice) -> None:
+        context = multiprocessing.get_context("spawn")  # a fork of a process with TensorFlow can deadlock
+        self.share, self._busy = share, context.RawArray("i", 1)
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(
+            target=_serve, args=(recipe, seeds[share], theirs, self._busy), daemon=True
+        )
+        self.process.start()
+        theirs.close()
+
+    def send(self, actions: np.ndarray) -> None:
+        with contextlib.suppress(OSError):  # `receive` reports a death
+            self.pipe.send(actions)
+
+    def receive(self, timeout: float) -> tuple[Any, np.ndarray | None]:
+        try:
+            waiting_for = None
+            while not self.pipe.poll(timeout):
+                if waiting_for == self._busy[0] or self.share.stop - self.share.start == 1:
+                    raise self._fault(f"It has not answered for {timeout:g} seconds (env_timeout).")
+                waiting_for = self._busy[0]  # a long share may be slow and yet moving
+            answer = self.pipe.recv()
+        except (EOFError, OSError):
+            self.process.join(_CLOSE_SECONDS)
+            code = self.process.exitcode or 0
+            how = f"from {signal.Signals(-code).name}" if code < 0 else f"with status {code}"
+            raise self._fault(f"Its worker died {how}.") from None
+        if isinstance(answer, str):
+            raise self._fault(answer)
+        return answer
+
+    def _fault(self, cause: str) -> EnvironmentFault:
+        return EnvironmentFault(self.share.start + self._busy[0], cause)
+
+
+def _serve(recipe: bytes, seeds: Sequence[int], pipe: Connection, busy: Any) -> None:
+    """Resets, then answers each batch of actions with a step. A failure is answered with its cause."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # sent to a whole job, they are the trainer's to act on
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    with contextlib.suppress(EOFError, ConnectionError):
+        try:
+            with contextlib.closing(
+                SerialEnvironments(*cloudpickle.loads(recipe), seeds, busy=busy)
+            ) as group:
+                result: Any = group.reset()
+                while True:
+                    pipe.send((result, group.masks))
+                    result = group.step(pipe.recv())
+        except EnvironmentFault as fault:
+            pipe.send(fault.cause)
+        except (InputError, ImportError) as error:
+            pipe.send(str(error))
+
+
+def _end_with_parent() -> None:
+    """Also when the trainer is killed while an environment hangs."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
