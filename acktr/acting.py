@@ -15,7 +15,7 @@ __all__ = ["Actor"]
 
 
 class Actor:
-    """`actor(observation)` gives an action, and carries a recurrent policy's memory. `ACKTR.actor` makes one."""
+    """`actor(observation)` gives an action, and carries a recurrent policy's memory. See `ACKTR.actor`."""
 
     def __init__(self, policy: ActorCritic, rng: np.random.Generator | None) -> None:
         self._policy, self._rng = policy, rng

@@ -44,37 +44,22 @@ class ACKTR:
     Args:
         env: an id, `module:id`, `module:factory`, a factory, an environment or a vector environment.
         preset: a key of `acktr.config.PRESETS`. By default it follows the kind of environment.
-        init_from: a saved agent or a run folder, whose network, weights and normalisers a new run starts with.
+        init_from: a saved agent or a run folder, whose network and weights a new run starts with.
         **settings: fields of `acktr.config.Settings`, which override the preset. `network` may be a function.
     """
 
     def __init__(
         self, env: EnvLike, *, preset: str | None = None, init_from: PathLike | None = None, **settings: Any
     ) -> None:
-        given = fitting.by_name(settings)
-        trained = (
-            None if init_from is None else _read(Path(init_from), lambda: fitting.make_task(env, given, None))
-        )
-        if trained:
-            given = {name: getattr(trained.settings, name) for name in config.ARCHITECTURE} | given
+        given, arrays = fitting.by_name(settings), {}
+        if init_from is not None:
+            trained = _read(Path(init_from), lambda: fitting.make_task(env, given, None))
+            given = fitting.with_architecture(given, trained.settings)
+            arrays = {name: a for name, a in trained.arrays.items() if not name.startswith("optimizer/")}
         task = fitting.make_task(env, given, None)
-        resolved = fitting.fit(task, config.resolve(preset or fitting.default_preset(task), given), given)
-        if trained:
+        if init_from is not None:
             fitting.require_same_spaces(task, trained)
-            if changed := [
-                n
-                for n in config.ARCHITECTURE
-                if getattr(resolved, n) != getattr(trained.settings, n)
-                and not (n == "network" and _is_custom(resolved) and _is_custom(trained.settings))
-            ]:
-                raise InputError(
-                    f"{init_from} has {changed[0]} {getattr(trained.settings, changed[0])}, which its weights need."
-                )
-        arrays = (
-            {name: a for name, a in trained.arrays.items() if not name.startswith("optimizer/")}
-            if trained
-            else {}
-        )
+        resolved = fitting.fit(task, config.resolve(preset or fitting.default_preset(task), given), given)
         folder = fitting.own_folder(task, resolved)
         start = Snapshot(resolved, task.observations, task.actions, arrays, env=task.name, folder=folder)
         self._set_up(start, task, settings.get("network"))
@@ -95,14 +80,7 @@ class ACKTR:
                 f"A loaded agent keeps its {name}. To change it, start a new run with init_from."
             )
         stored = _read(Path(path), lambda: None if env is None else fitting.make_task(env, given, None))
-        if (
-            network is not None
-            and not _is_custom(stored.settings)
-            and given["network"] != stored.settings.network
-        ):
-            raise InputError(
-                f"This agent's network is the built-in {stored.settings.network}, not {given['network']}."
-            )
+        fitting.with_architecture(given, stored.settings)  # refuses another built-in network
         agent = cls.__new__(cls)
         stored = dataclasses.replace(stored, settings=dataclasses.replace(stored.settings, **given))
         task = None if env is None else fitting.make_task(env, vars(stored.settings), stored.folder)
@@ -117,7 +95,7 @@ class ACKTR:
         return agent
 
     def _set_up(self, start: Snapshot, task: Task | None, network: Network | None) -> None:
-        if _is_custom(start.settings):
+        if start.settings.network not in config.NETWORKS:
             runtime.load_tensorflow()  # quietly, before the user's module does
         function = fitting.network_function(start.settings.network, network, start.folder)
         runtime.load_tensorflow()  # only now, so that wrong input is refused without the wait
@@ -158,10 +136,10 @@ class ACKTR:
         verbose: bool = False,
         should_stop: Callable[[], bool] = bool,
     ) -> Self:
-        """Trains for that many more steps: by default the rest of the budget, or if none is left, as many again.
+        """Trains for that many more steps: by default the rest of the budget, or else as many again.
 
         Args:
-            out: a folder for logs and checkpoints: a new one, or this agent's own. Without it nothing is written.
+            out: a folder for logs and checkpoints: a new one, or this agent's own. Else nothing is written.
             callback: called after each update. If it returns False, the run ends there.
             verbose: print the back end, and show progress.
             should_stop: asked before each step of the environments. The unfinished rollout is dropped.
@@ -340,10 +318,6 @@ class ACKTR:
             print(f"The budget has grown, so the KL bound is now {kl_bound(settings, self.steps):.4g}.")
         if folder:
             print(f"Run folder: {folder.path}", flush=True)
-
-
-def _is_custom(settings: config.Settings) -> bool:
-    return settings.network not in config.NETWORKS
 
 
 def _read(path: Path, task: Callable[[], Task | None]) -> Snapshot:

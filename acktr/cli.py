@@ -1,4 +1,4 @@
-"""The `acktr` command's arguments. The rest is imported only when a command runs, so that `--help` is quick."""
+"""The `acktr` command's arguments. The rest is imported when a command runs, so `--help` is quick."""
 
 import argparse
 import signal

@@ -97,7 +97,8 @@ def evaluate(as_json: bool, sample: bool, source: Mapping[str, Any], **options: 
     elif interval:
         low, high = map(_score, interval)
         print(
-            f"Mean return {_score(mean)} over {len(returns)} episodes (95% interval {low} to {high}, std {_score(std)})."
+            f"Mean return {_score(mean)} over {len(returns)} episodes "
+            f"(95% interval {low} to {high}, std {_score(std)})."
         )
     else:
         print(f"Return {_score(mean)} in one episode.")
@@ -168,7 +169,8 @@ def _resumed(out: Path, env: str | None, other_env: str | None, flags: dict[str,
             and value != (kept := getattr(agent.settings, name))
         ):
             raise InputError(
-                f"The run in {out} has {name} {kept}, not {value}. To change that, start a new run with --init-from."
+                f"The run in {out} has {name} {kept}, not {value}. "
+                "To change that, start a new run with --init-from."
             )
     return agent
 

@@ -56,6 +56,16 @@ def network_function(name: str, given: Any, folder: str | None) -> Any:
         return None if name in config.NETWORKS else imports.load(name)
 
 
+def with_architecture(given: Mapping[str, Any], trained: Settings) -> dict[str, Any]:
+    """The given settings, with those that trained weights need. Only a network function may be replaced."""
+    needed = {name: getattr(trained, name) for name in config.ARCHITECTURE}
+    for name, value in needed.items():
+        replaces_function = name == "network" and not {value, given.get(name)} & set(config.NETWORKS)
+        if given.get(name, value) != value and not replaces_function:
+            raise InputError(f"The stored weights need {name} {value}, not {given[name]}.")
+    return needed | dict(given)
+
+
 def default_preset(task: Task) -> str:
     if task.observations.has_image:
         return "atari" if task.is_atari else "images"
@@ -67,8 +77,8 @@ def fit(task: Task, settings: Settings, given: Mapping[str, Any]) -> Settings:
     task.choose_backend(settings.backend)
     if settings.network in config.NETWORKS and settings.network != "mlp" and not task.observations.has_image:
         raise InputError(
-            f"network {settings.network} needs images of at least {SMALLEST_IMAGE}×{SMALLEST_IMAGE}, as uint8 or "
-            f"from 0 to 1. This environment has {task.observations}."
+            f"network {settings.network} needs images of at least {SMALLEST_IMAGE}×{SMALLEST_IMAGE}, "
+            f"as uint8 or from 0 to 1. This environment has {task.observations}."
         )
     if settings.curvature == "series" and settings.recurrent == "none":
         raise InputError("curvature series is for a recurrent policy. Set recurrent to lstm or gru.")

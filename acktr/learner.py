@@ -122,7 +122,7 @@ class Learner:
             self._build(batch)
         try:
             *figures, actor, critic = (
-                self._update(batch, np.float32([max_kl, learning_rate])).numpy().tolist()
+                self._update(batch, np.array([max_kl, learning_rate], np.float32)).numpy().tolist()
             )
         except tf.errors.OpError as error:
             raise TrainingError(f"The update failed in TensorFlow: {error.message.strip()}") from error

@@ -142,7 +142,7 @@ class Convolutions:
 
 
 class Impala:
-    """The residual network of Espeholt et al. (2018): three stages of a convolution, a pool and two blocks."""
+    """The residual network of Espeholt et al. (2018): thrice a convolution, a pool and two blocks."""
 
     def __init__(self, weights: Weights, name: str, part: Part) -> None:
         before, height, width, after = part.picture

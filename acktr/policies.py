@@ -1,7 +1,7 @@
 """Actor-critic networks, with shared or separate trunks and categorical or Gaussian actions.
 
-`inputs` is one array per part of the observation, and `outputs` are logits or the means of actions. `state` is
-the trunks' memory, [B, state_size]; without a recurrent cell its width is zero.
+`inputs` is one array per part of the observation, and `outputs` are logits or the means of actions. `state`
+is the trunks' memory, [B, state_size]; without a recurrent cell its width is zero.
 """
 
 import itertools
@@ -226,7 +226,7 @@ class Behaviour(NamedTuple):
     def act(
         self, inputs: Inputs, state: np.ndarray, rng: np.random.Generator | None, masks: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray]:
-        """Sampled actions, or with no `rng` the likeliest; the values, unless they can wait; the next state."""
+        """Sampled actions, or with no `rng` the likeliest; the values, unless they can wait; the state."""
         outputs, values, state = self.forward(inputs, state, bool(state.size))
         return self.choose(outputs, rng, masks), values, state
 

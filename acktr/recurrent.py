@@ -24,7 +24,7 @@ class Cell:
         return lambda x, state: self._advance(from_input(x), from_state(state[:, : self.size]), state, ops)
 
     def unroll(self, features: tf.Tensor, state: tf.Tensor, starts: tf.Tensor) -> tf.Tensor:
-        """Outputs [B, T, H] from features [B, T, F]. The state is cleared before each step that `starts` marks.
+        """Outputs [B, T, H] from features [B, T, F]. The state is cleared where an episode `starts`.
 
         K-FAC cannot see into a loop, and T unrolled steps are slow to compile. So a first pass finds each
         step's previous output h̄, and `from_state` acts on all of them at once, as a plain dense layer. The

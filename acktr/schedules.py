@@ -1,4 +1,4 @@
-"""What follows from the settings and the counters alone, and so needs no saving: schedules and random seeds."""
+"""Schedules and random seeds. They follow from the settings and the counters, and so need no saving."""
 
 import enum
 from collections.abc import Callable, Mapping

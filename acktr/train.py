@@ -90,8 +90,9 @@ def train(
             skips = skips + 1 if report.skipped else 0
             if skips == _MAX_SKIPS_IN_A_ROW:
                 raise TrainingError(
-                    f"{skips} updates in a row were skipped, up to step {progress.steps:,}: {report.skipped}. "
-                    f"The largest observation was {np.abs(rollout.observations).max():.3g}, "
+                    f"{skips} updates in a row were skipped, up to step {progress.steps:,}: "
+                    f"{report.skipped}. The largest observation was "
+                    f"{np.abs(rollout.observations).max():.3g}, "
                     f"and the largest return {np.abs(returns).max():.3g}."
                 )
 

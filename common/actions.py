@@ -34,7 +34,8 @@ class Actions:
             low, high = (tuple(bound.ravel().tolist()) for bound in (space.low, space.high))
             return cls(shape, dtype, low=low, high=high)
         raise InputError(
-            f"{type(space).__name__} actions are not supported. Use Box, Discrete, MultiDiscrete or MultiBinary."
+            f"{type(space).__name__} actions are not supported. "
+            "Use Box, Discrete, MultiDiscrete or MultiBinary."
         )
 
     @classmethod

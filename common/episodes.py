@@ -19,7 +19,7 @@ class EpisodeTracker:
         self._scores, self._lengths = np.zeros(count), np.zeros(count, int)
 
     def record(self, step: Step, max_steps: float = math.inf) -> list[Episode]:
-        """Adds a step, and returns the episodes that it ended or brought to `max_steps`. A lost life ends none."""
+        """Adds a step. Returns the episodes that it ended, or took to `max_steps`. A lost life ends none."""
         self._scores += step.rewards
         self._lengths += np.logical_not(step.idle)
         ended = np.flatnonzero(step.terminated | step.truncated | (self._lengths >= max_steps))

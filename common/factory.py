@@ -27,7 +27,7 @@ class Customisation:
 
 
 def make(source: Any, custom: Customisation, **options: Any) -> gym.Env[Any, Any]:
-    """`source` is a spec, a factory or an instance. The options, such as `render_mode`, join its arguments."""
+    """`source` is a spec, a factory or an instance. Options such as `render_mode` join its arguments."""
     is_atari = isinstance(source, EnvSpec) and atari.is_atari(source)
     try:
         with imports.inside(custom.folder):

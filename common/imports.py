@@ -48,7 +48,7 @@ def load(path: str) -> Any:
 
 
 def path_of(target: Any) -> str | None:
-    """The path that `load` finds this by, in another process too. A lambda or a script's function has none."""
+    """The path that `load` finds this by, in any process. A lambda or a script's function has none."""
     module, name = getattr(target, "__module__", None) or "", getattr(target, "__qualname__", "")
     found = getattr(sys.modules.get(module), name, None) is target
     return f"{module}:{name}" if found and _may_import(module) else None

@@ -21,7 +21,7 @@ _LOOKS_LIKE_ATARI = re.compile(r"^ALE/|NoFrameskip|Deterministic|^(Pong|Breakout
 
 
 def find(name: str) -> Any:
-    """The spec of `id` or `module:id`, where importing the module registers it; or `module:factory` itself."""
+    """The spec of `id` or `module:id`, where importing the module registers it; or else the factory."""
     module, _, env_id = name.rpartition(":")
     if module == "gym":
         _load_gym(name)

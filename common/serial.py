@@ -1,7 +1,7 @@
 """Gymnasium environments, stepped one after another in this process.
 
-A plain loop, unlike Gymnasium's `SyncVectorEnv`, can name the environment that failed, reads `action_masks()`,
-and spends no time on merging `info`s.
+A plain loop, unlike Gymnasium's `SyncVectorEnv`, can name the environment that failed, reads
+`action_masks()`, and spends no time on merging `info`s.
 """
 
 from collections.abc import Callable, MutableSequence, Sequence

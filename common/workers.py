@@ -109,9 +109,8 @@ def _serve(recipe: bytes, seeds: Sequence[int], pipe: Connection, busy: Any) -> 
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
         try:
-            with contextlib.closing(
-                SerialEnvironments(*cloudpickle.loads(recipe), seeds, busy=busy)
-            ) as group:
+            factory, interface = cloudpickle.loads(recipe)
+            with contextlib.closing(SerialEnvironments(factory, interface, seeds, busy=busy)) as group:
                 result: Any = group.reset()
                 while True:
                     pipe.send((result, group.masks))

@@ -2,6 +2,7 @@ import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
+import pytest
 import tensorflow as tf
 from hypothesis import settings
 
@@ -11,3 +12,8 @@ tf.config.set_logical_device_configuration(
 )
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=10, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

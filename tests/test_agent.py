@@ -1,33 +1,18 @@
 """`ACKTR` learns, repeats itself, and survives saving."""
 
-import csv
-import json
-import zipfile
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
-import tensorflow as tf
 import toy_envs
+from run_helpers import FORMAT_1, column, stored_arrays
 
+import acktr
 from acktr import ACKTR
 from acktr.common import mujoco
-from acktr.errors import InputError
-from acktr.networks import Convolutions
-from acktr.runs import archive
-
-FORMAT_1 = Path(__file__).parent / "data/formats/1"
-
-
-def column(run, name):
-    with (run / "progress.csv").open() as file:
-        return np.array([float(row[name]) for row in csv.DictReader(file)])
-
-
-def stored_arrays(agent, path):
-    agent.save(path)
-    return archive.read(path)[1]
+from acktr.errors import InputError, RunWarning
+from acktr.evaluation import confidence_interval
 
 
 @pytest.fixture(scope="module")
@@ -85,44 +70,31 @@ def test_a_shared_trunk_learns_from_a_vector_environment_that_idles(tmp_path):
     with pytest.raises(InputError, match="has no id"):
         loaded.evaluate()
     assert np.mean(ACKTR.load(tmp_path / "echo.zip", env=toy_envs.Echo).evaluate()) > -0.1
-    with pytest.raises(InputError, match=r"trained on observations of shape \(1,\)"):
+    with pytest.raises(InputError, match=r"trained on observation: numbers of shape \(1,\)"):
         ACKTR.load(tmp_path / "echo.zip", env="CartPole-v1")
 
 
-@pytest.mark.parametrize("options", [{}, {"shared_trunk": False, "curvature": "diagonal"}], ids=str)
-def test_a_cnn_learns_from_images(options, tmp_path):
-    agent = ACKTR(toy_envs.Sides, hidden_sizes=[32], num_envs=8, rollout_steps=21, max_kl=0.02, **options)
+def test_a_cnn_learns_from_images_with_separate_trunks_and_diagonal_curvature(tmp_path):
+    options = {
+        "shared_trunk": False,
+        "curvature": "diagonal",
+        "hidden_sizes": [32],
+        "critic_hidden_sizes": [64],
+    }
+    agent = ACKTR(toy_envs.Sides, num_envs=8, rollout_steps=21, max_kl=0.02, **options)
     agent.learn(4000).save(tmp_path / "sides.zip")
     assert np.mean(ACKTR.load(tmp_path / "sides.zip", env=toy_envs.Sides).evaluate(50)) == 1
-
-
-@pytest.mark.parametrize("shape", [(4, 84, 84), (41, 38, 3)])
-def test_the_first_convolution_is_eight_by_eight_with_stride_four(shape):
-    env = gym.Env()
-    env.observation_space, env.action_space = gym.spaces.Box(0, 255, shape, np.uint8), gym.spaces.Discrete(2)
-    rng = np.random.default_rng(0)
-    trunk, images = (
-        Convolutions("trunk", ACKTR(env)._policy.observations, rng),
-        rng.integers(256, size=(2, *shape)),
-    )
-    cells = trunk.layers[0].kernel.numpy()
-    if shape[0] == 4:
-        pixels, kernel = (
-            images.transpose(0, 2, 3, 1),
-            cells.reshape(2, 2, 4, 4, 4, 32).transpose(0, 3, 1, 4, 2, 5),
-        )
-    else:
-        pixels, kernel = images, cells.reshape(2, 2, 4, 4, 3, 32).transpose(0, 2, 1, 3, 4, 5)
-    first = tf.nn.relu(tf.nn.conv2d(np.float32(pixels / 255), kernel.reshape(8, 8, -1, 32), 4, "VALID"))
-    expected = trunk.layers[2](trunk.layers[1](first))
-    np.testing.assert_allclose(trunk(tf.constant(images, tf.uint8)), np.reshape(expected, (2, -1)), atol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("env", "steps", "options"), [("Hopper-v5", 4096, {}), ("ALE/Breakout-v5", 240, {"num_envs": 2})]
 )
-def test_one_seed_gives_one_run(env, steps, options, tmp_path):
-    first, again = (ACKTR(env, seed=3, **options).learn(steps) for _ in range(2))
+def test_one_seed_gives_one_run_with_or_without_evaluations(env, steps, options, tmp_path):
+    first = ACKTR(env, seed=3, **options).learn(steps)
+    evaluations = {"eval_every": steps // 3, "eval_episodes": 2} if env == "Hopper-v5" else {}
+    seen = []
+    again = ACKTR(env, seed=3, **options, **evaluations).learn(steps, callback=seen.append)
+    assert sum(metrics.eval_return > 0 for metrics in seen) == (3 if evaluations else 0)
     np.testing.assert_equal(stored_arrays(first, tmp_path / "a"), stored_arrays(again, tmp_path / "b"))
     kernels = [
         stored_arrays(a, tmp_path / "c")["policy/kernel"]
@@ -149,36 +121,51 @@ def test_an_instance_keeps_the_batch_size():
         assert (agent.settings.num_envs, agent.settings.rollout_steps) == (1, 512)
 
 
-def test_a_run_folder_of_format_1_opens_whole(tmp_path):
-    agent, expected = ACKTR.load(FORMAT_1 / "run"), json.loads((FORMAT_1 / "actions.json").read_text())
-    np.testing.assert_allclose(agent.predict(expected["observations"]), expected["actions"], atol=1e-6)
-    agent.save(tmp_path / "again.zip")
-    [original] = (FORMAT_1 / "run/checkpoints").iterdir()
-    np.testing.assert_equal(archive.read(tmp_path / "again.zip"), archive.read(original))
+def test_a_callback_gets_metrics_and_can_stop_the_run_which_then_goes_on():
+    agent, seen = ACKTR(toy_envs.Scaled, steps=12_800), []
+
+    def callback(metrics):
+        seen.append((metrics, agent.predict([1e-7, 0, 1e9, 0]).item()))
+        return metrics.nupdates != 3
+
+    assert agent.learn(callback=callback).steps == 3 * 512
+    assert agent.learn(callback=callback).steps == 12_800
+    assert all(isinstance(metrics, acktr.Metrics) for metrics, _ in seen)
+    assert [m.max_kl for m, _ in seen[:5]] == pytest.approx([0.03 * (1 - k / 25) for k in range(5)])
+    assert len({action for _, action in seen}) == 25  # predict follows the weights
+
+    # However badly the task is scaled, it is learned.
+    assert seen[-1][0].skipped_updates == 0
+    np.testing.assert_allclose(
+        agent.predict([[-1e-7, 0, 1e9, 0], [1e-7, 0, 1e9, 0]]).ravel(), [4, 6], atol=0.2
+    )
 
 
-def test_foreign_damaged_and_newer_files_are_refused(tmp_path):
-    [original] = (FORMAT_1 / "run/checkpoints").iterdir()
-    header, arrays = archive.read(original)
-    (tmp_path / "cut").write_bytes(original.read_bytes()[:2000])
-    archive.write(tmp_path / "newer", {**header, "acktr_format": 99}, arrays)
-    archive.write(tmp_path / "short", header, {**arrays, "policy/bias": np.zeros(7)})
-    for name in ("foreign", "pickled"):
-        with zipfile.ZipFile(tmp_path / name, "w") as file:
-            file.writestr("data" if name == "foreign" else "agent.json", json.dumps(header))
-            with file.open("x.npy", "w") as member:
-                np.save(member, np.array([{}]), allow_pickle=True)
-    reasons = {
-        "cut": "damaged",
-        "newer": "newer acktr",
-        "short": "policy/bias",
-        "foreign": "not saved by acktr",
-    }
-    for name, reason in {
-        **reasons,
-        "pickled": "allow_pickle=False",
-        "absent": "No such file",
-        ".": "no checkpoint",
-    }.items():
-        with pytest.raises(InputError, match=reason):
-            ACKTR.load(tmp_path / name)
+def test_trained_weights_start_a_new_run():
+    trained, new = ACKTR.load(FORMAT_1 / "run"), ACKTR("Pendulum-v1", init_from=FORMAT_1 / "run", gamma=0.5)
+    assert (new.steps, new.settings.gamma, new.settings.hidden_sizes) == (
+        0,
+        0.5,
+        trained.settings.hidden_sizes,
+    )
+    assert new.predict([0.3, 0.2, 1]) == trained.predict([0.3, 0.2, 1])
+    with pytest.raises(InputError, match="need activation tanh, not relu"):
+        ACKTR("Pendulum-v1", init_from=FORMAT_1 / "run", activation="relu")
+
+
+def test_evaluation_does_not_favour_short_episodes():
+    lengths = iter([1, 1, *[50] * 15])  # the first is only looked at
+    returns = ACKTR(lambda: toy_envs.Counter(next(lengths))).evaluate(32)
+    assert sorted(returns) == [3] * 2 + [150] * 30
+
+
+def test_evaluation_cuts_off_endless_episodes():
+    agent = ACKTR("toy_envs:Counter-v0", env_kwargs={"length": -1})
+    with pytest.warns(RunWarning, match="20 of 20 episodes were cut off at 7 steps"):
+        assert agent.evaluate(20, max_steps=7) == [21] * 20
+
+
+def test_the_confidence_interval_is_students():
+    assert confidence_interval([1, 2, 3]) == pytest.approx(
+        (2 - 4.3027 / 3**0.5, 2 + 4.3027 / 3**0.5), abs=1e-4
+    )

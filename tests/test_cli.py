@@ -3,6 +3,7 @@
 import csv
 import importlib.util
 import json
+import os
 import re
 import signal
 import subprocess
@@ -23,9 +24,7 @@ BASELINES_COLUMNS = (
 )
 
 
-@pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("elsewhere")
 
 
 def test_a_run_leaves_its_folder_and_can_be_evaluated(capsys):
@@ -44,7 +43,7 @@ def test_a_run_leaves_its_folder_and_can_be_evaluated(capsys):
     header, columns, *episodes = (run / "monitor.csv").read_text().splitlines()
     assert json.loads(header.removeprefix("#"))["env_id"] == "toy_envs:Counter-v0"
     assert columns == "r,l,t"
-    assert [episode.split(",")[:2] for episode in episodes] == [["9.000000", "3"]] * 40
+    assert [episode.split(",")[:2] for episode in episodes] == [["9.0", "3"]] * 40
     summary = json.loads((run / "summary.json").read_text())
     assert (summary["steps"], summary["mean_return_100"], summary["backend"], summary["workers"]) == (
         120,
@@ -61,7 +60,10 @@ def test_a_run_leaves_its_folder_and_can_be_evaluated(capsys):
     assert ACKTR(**config.read_config(run / "config.toml")).settings == ACKTR.load(run).settings
 
     assert main(["eval", str(run), "--episodes", "19", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out) == {"mean": 9, "std": 0, "episodes": 19, "returns": [9] * 19}
+    scores = {"mean": 9, "std": 0, "episodes": 19, "returns": [9] * 19, "ci95": [9, 9]}
+    assert json.loads(capsys.readouterr().out) == scores
+    assert main(["plot", str(run)]) == 0
+    assert {path.name for path in Path().glob("*.png")} == {"curves.png", "curves-diagnostics.png"}
 
     before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
     assert main(["train", "CartPole-v1", "--out", str(run)]) == 2
@@ -71,7 +73,7 @@ def test_a_run_leaves_its_folder_and_can_be_evaluated(capsys):
 
 def test_flags_override_the_config_file_and_that_the_preset(monkeypatch):
     seen = []
-    monkeypatch.setattr(ACKTR, "learn", lambda self, **_: seen.append(self.settings))
+    monkeypatch.setattr(ACKTR, "learn", lambda self, *_, **__: seen.append(self.settings))
     text = 'env = "CartPole-v1"\r\npreset = "continuous"\r\nsteps = 1e6\r\ngamma = 0.5\r\nseed = 1\r\n'
     Path("run.toml").write_bytes(text.encode("utf-8-sig"))
     assert (
@@ -91,8 +93,24 @@ def test_flags_override_the_config_file_and_that_the_preset(monkeypatch):
         ("train cartpole", "Did you mean CartPole-v1?"),
         ("train PongNoFrameSkip-v4", "Did you mean PongNoFrameskip-v4?"),
         ("train no_such_module:Task-v0", "Cannot import no_such_module"),
-        ("train toy_envs:Unsupported-v0", "action space Text"),
-        ("train Blackjack-v1", "Tuple observations are not supported"),
+        ("train toy_envs:Unsupported-v0", "Text actions are not supported"),
+        ("train CartPole-v1 --env-kwargs colour=red", "unexpected keyword argument 'colour'"),
+        ("train CartPole-v1 --env-kwargs colour", "write KEY=VALUE"),
+        ("train CartPole-v1 --wrappers TimeLimt(5)", "Did you mean TimeLimit?"),
+        ("train CartPole-v1 --wrappers TimeLimit(2**3)", "with plain values"),
+        ("train CartPole-v1 --wrappers numpy:load", "neither a wrapper class nor"),
+        ("train numpy:load --env-kwargs file=x", "installed function"),
+        ("train os:getcwd", "not the name of a module of yours"),
+        ("train toy_envs:sys", "no class or function sys"),
+        ("train CartPole-v1 --network lstm", "set recurrent"),
+        ("train CartPole-v1 --network toy_envs:keras_trnk", "Did you mean keras_trunk?"),
+        ("train CartPole-v1 --curvature series", "for a recurrent policy"),
+        ("train Hopper-v5 --frame-stack 2 --backend envpool", "cannot run a customised task"),
+        ("train --resume absent", "absent holds no checkpoint"),
+        ("train CartPole-v1 --resume", "needs the run's folder"),
+        ("train CartPole-v1 --max-hours 0", "max_hours must be above 0"),
+        ("play absent --video clip.avi", "must end in .mp4 or .gif"),
+        ("export absent --format onnx --out folder", "does not go with"),
         ("train", "Name an environment"),
         ("train CartPole-v1 --gamma 1.5", "gamma must be at least 0 and at most 1, not 1.5"),
         ("train CartPole-v1 --steps 0", "steps must be at least 1"),
@@ -100,7 +118,7 @@ def test_flags_override_the_config_file_and_that_the_preset(monkeypatch):
         ("train CartPole-v1 --max-kl nan", "max_kl must be a finite number"),
         ("train CartPole-v1 --seed one", "--seed: invalid number"),
         ("train CartPole-v1 --num_envs 4", "Did you mean --num-envs?"),
-        ("train CartPole-v1 --network cnn", "needs uint8 images"),
+        ("train CartPole-v1 --network cnn", "needs images"),
         ("train CartPole-v1 --num-envs 1e4 --rollout-steps 1e6", "the limit is 4"),
         ("train CartPole-v1 --config absent.toml", "Cannot read absent.toml"),
         ("eval absent", "Cannot read absent"),
@@ -144,22 +162,38 @@ def test_a_missing_extra_gives_the_install_command(env, package, extra, monkeypa
     assert f'pip install ".[{extra}]"' in capsys.readouterr().err
 
 
-def test_a_failure_while_running_gives_status_1_and_a_checkpoint(capsys):
-    assert main(["train", "toy_envs:Broken-v0", "--out", "run"]) == 1
-    assert "Environment 0 returned a non-finite reward" in capsys.readouterr().err
-    assert ACKTR.load("run").steps == 0
-
-
-def test_the_module_trains_quietly_and_saves_on_sigterm(monkeypatch):
+def test_the_module_trains_quietly_holds_its_folder_and_saves_on_sigterm(monkeypatch, capsys):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL")
-    command = [sys.executable, "-m", "acktr.train", "CartPole-v1", "--steps", "1e9", "--out", "run"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    arguments = ["CartPole-v1", "--steps", "1e9", "--out", "run", "--resume", "--backend", "workers"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen([sys.executable, "-m", "acktr.train", *arguments], **pipes) as process:
         while process.poll() is None and not process.stdout.readline().startswith("step "):
             time.sleep(0.01)
-        process.terminate()
-        _, errors = process.communicate(timeout=120)
+        second = main(["train", *arguments])
+        os.killpg(process.pid, signal.SIGTERM)  # as a scheduler does: to the workers too
+        _, errors = process.communicate(timeout=120)  # which ends only when no worker holds the pipes
     assert (process.returncode, errors) == (128 + signal.SIGTERM, "")
+    assert (second, "Another process" in capsys.readouterr().err) == (2, True)
     assert ACKTR.load("run").steps == json.loads(Path("run/summary.json").read_text())["steps"] > 0
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_thread_pools_follow_the_affinity():
+    script = """
+        import os
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+        from pathlib import Path
+        from acktr import ACKTR
+        from threadpoolctl import threadpool_info
+
+        agent = ACKTR("CartPole-v1", backend="workers")
+        environments = agent._start(agent._task)[0].environments
+        names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+        print(len(environments._workers), sum("Eigen" in name or "_Eig" in name for name in names))
+        print(max(pool["num_threads"] for pool in threadpool_info()))
+        agent.close()
+    """
+    assert run_python(script).split() == ["1", "1", "1"]
 
 
 def test_help_and_wrong_input_load_no_tensorflow():

@@ -3,11 +3,13 @@ import pytest
 import tensorflow as tf
 from kfac_helpers import approximation, estimated, variable
 
-from acktr.distributions import Bernoulli, Categorical, DiagGaussian, Distribution, Gaussian
+from acktr.distributions import Bernoulli, Categorical, DiagGaussian, Distribution, Gaussian, MultiCategorical
 
 FAMILIES = {
     "categorical": Categorical,
     "masked": lambda p: Categorical(p, mask=[True, False, True, True]),
+    "equal choices": lambda p: MultiCategorical(p, [2, 2]),
+    "unequal choices": lambda p: MultiCategorical(p, [1, 3], mask=[True, True, False, True]),
     "bernoulli": Bernoulli,
     "gaussian": lambda p: Gaussian(p, std=0.7),
     "diagonal gaussian": lambda p: DiagGaussian(p[..., :2], p[..., 2:]),

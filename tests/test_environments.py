@@ -93,9 +93,10 @@ def test_workers_agree_with_serial_stepping_and_load_no_tensorflow():
     ):
         np.testing.assert_array_equal(serial.reset(), workers.reset())
         for _ in range(30):
-            np.testing.assert_equal(
-                *(environments.step(np.array([0, 1])) for environments in (serial, workers))
-            )
+            ours, theirs = (environments.step(np.array([0, 1])) for environments in (serial, workers))
+            np.testing.assert_equal(ours[:4], theirs[:4])
+            ended = ours.terminated
+            np.testing.assert_equal(ours.final_observations[ended], theirs.final_observations[ended])
     with opened(toy_envs.ReportsTensorflow, "workers", count=1) as workers:
         workers.reset()
         assert workers.step(np.array([0])).rewards == 0

@@ -1,14 +1,18 @@
 """The background decompositions."""
 
 import threading
+import warnings
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from kfac_helpers import classifier, flat
 from subprocesses import run_python
 
 from acktr import KfacOptimizer
 from acktr.curvature.queue import schedule_for
+from acktr.distributions import Gaussian
+from acktr.errors import CurvatureWarning
 
 EIGH = np.linalg.eigh
 
@@ -72,16 +76,46 @@ def test_larger_factors_are_decomposed_less_often_and_in_the_background():
 
 def test_the_workers_exception_is_raised_in_the_caller(monkeypatch):
     def fail():
-        raise np.linalg.LinAlgError("did not converge")
+        raise MemoryError("no room")
 
     intercept_worker(monkeypatch, fail)
     loss_fn, variables, batch = classifier()
     optimizer = KfacOptimizer(loss_fn, variables, decomposition_lag=1)
     optimizer.step(*batch)
     optimizer.step(*batch)
-    with pytest.raises(np.linalg.LinAlgError, match="did not converge"):
+    with pytest.raises(MemoryError, match="no room"):
         optimizer.step(*batch)
     assert not optimizer.step(*batch).skipped  # the snapshot is still there, and is decomposed in place
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_a_failed_decomposition_is_retried_in_double_precision_and_then_the_old_basis_is_kept(
+    lag, monkeypatch
+):
+    weight, x = tf.Variable(tf.ones([3, 2])), np.random.default_rng(0).normal(size=(9, 3)).astype(np.float32)
+    options = {"estimation_mode": "exact", "stats_decay": 0, "decomposition_lag": lag}
+    optimizer = KfacOptimizer(lambda x: (0.0, [Gaussian(x @ weight)]), [weight], **options)
+
+    def product_after(scale, failing):
+        def eigh(matrix):
+            if matrix.dtype in failing:
+                raise np.linalg.LinAlgError("did not converge")
+            return EIGH(matrix)
+
+        monkeypatch.setattr(np.linalg, "eigh", eigh)
+        for _ in range(2 + lag):
+            optimizer.update_statistics(scale * x)
+            product = flat(optimizer.multiply([weight]))
+        return product
+
+    usual = product_after(1, failing=[])
+    doubled = product_after(2, failing=[np.float32])
+    assert not np.allclose(doubled, usual, rtol=0.1)
+    np.testing.assert_allclose(doubled, product_after(2, failing=[]), rtol=1e-5)
+    with pytest.warns(CurvatureWarning, match="old basis is kept"):
+        np.testing.assert_allclose(product_after(1, failing=[np.float32, np.float64]), doubled, rtol=1e-5)
+    with warnings.catch_warnings(action="ignore"):  # a failed snapshot may still be pending
+        np.testing.assert_allclose(product_after(1, failing=[]), usual, rtol=1e-5)
 
 
 def test_a_worker_that_never_ends_does_not_keep_the_process_alive():

@@ -3,6 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from toy_envs import Counter
@@ -11,18 +12,18 @@ from acktr import config
 from acktr.common.normalizers import RewardScaler, RunningMoments
 from acktr.common.returns import generalized_advantages
 from acktr.common.task import Task
-from acktr.policies import ActorCritic
+from acktr.networks import Weights
+from acktr.policies import ActorCritic, History
 from acktr.runner import Runner
 
 PLAIN = {"gamma": 0.5, "gae_lambda": 1, "normalize_observations": False, "normalize_rewards": False}
 
 
 def runner_for(env, preset="discrete", **overrides):
-    task, rng = Task(env), np.random.default_rng(0)
-    settings = config.resolve(preset, {"num_envs": 1, **overrides})
-    policy = ActorCritic(task.observations, task.actions, settings, rng)
+    task, settings = Task(env), config.resolve(preset, {"num_envs": 1, **overrides})
+    policy = ActorCritic(task.observations, task.actions, settings, Weights(np.random.default_rng(0)))
     environments = task.open("auto", 1, np.random.SeedSequence(0))
-    return Runner(environments, policy, RunningMoments(), settings, rng), policy
+    return Runner(environments, policy, RunningMoments(), settings), policy
 
 
 def counter_rollout(env, **overrides):
@@ -30,12 +31,12 @@ def counter_rollout(env, **overrides):
     runner, policy = runner_for(env, **{**PLAIN, "rollout_steps": 7, "critic_hidden_sizes": (), **overrides})
     policy.value_head.kernel.assign([[10.0]])
     policy.value_head.bias.assign([100.0])
-    return runner.collect()
+    return runner.collect(np.random.default_rng(0))
 
 
 def test_a_termination_ends_the_return():
     rollout = counter_rollout(Counter)
-    np.testing.assert_array_equal(rollout.inputs[:, 0], [0, 1, 2, 0, 1, 2, 0])
+    np.testing.assert_array_equal(rollout.observations[:, 0], [0, 1, 2, 0, 1, 2, 0])
     np.testing.assert_allclose(rollout.returns, [5.25, 4.5, 3, 5.25, 4.5, 3, 3 + 110 / 2])
 
 
@@ -51,7 +52,7 @@ def test_a_time_limit_bootstraps_from_the_true_last_observation():
 def test_no_transition_spans_a_reset_in_any_autoreset_mode(mode):
     rollout = counter_rollout(gym.vector.SyncVectorEnv([lambda: Counter(truncate=True)], autoreset_mode=mode))
     expected = counter_rollout(lambda: Counter(truncate=True))
-    for name in ("inputs", "returns"):
+    for name in ("observations", "returns"):
         np.testing.assert_allclose(getattr(rollout, name)[rollout.valid][:6], getattr(expected, name)[:6])
     assert rollout.episodes == expected.episodes
 
@@ -69,12 +70,31 @@ def test_a_lost_life_ends_the_return_but_not_the_game():
     )
     policy.value_head.kernel.assign(0 * policy.value_head.kernel)
     policy.value_head.bias.assign([100.0])
-    rollout = runner.collect()
+    rollout = runner.collect(np.random.default_rng(0))
     game = rollout.episodes[0]
     returns = rollout.returns[: game.length]  # the reward, plus 100 wherever the return goes on
     assert np.sum(returns < 50) == 5
     assert returns[-1] < 50
     assert game.score == np.sum(returns % 100)
+
+
+@pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
+def test_memory_is_cleared_between_episodes_and_carried_between_rollouts(mode):
+    envs = gym.vector.SyncVectorEnv([lambda: Counter(truncate=True)], autoreset_mode=mode)
+    runner, policy = runner_for(envs, **PLAIN, recurrent="lstm", rollout_steps=5)
+    rollouts = [runner.collect(np.random.default_rng(0)) for _ in range(2)]
+    values = np.concatenate([rollout.values[rollout.valid] for rollout in rollouts])
+    np.testing.assert_allclose(values[3:6], values[:3], atol=1e-6)
+
+    # The time limit's value is that of the last observation, after the episode so far.
+    whole = [tf.constant(np.arange(4, dtype=np.float32).reshape(1, 4, 1))]
+    expected = policy.heads(whole, History(policy.blank_state(1), np.zeros((1, 4), bool)))[1][0, :, 0]
+    np.testing.assert_allclose(values[:3], expected[:3], atol=1e-6)
+    assert rollouts[0].returns[2] == pytest.approx(3 + expected[3].numpy() / 2, abs=1e-6)
+
+    later = rollouts[1]
+    replayed = policy.heads([tf.constant(later.inputs[0][None])], History(later.state, later.starts[None]))
+    np.testing.assert_allclose(replayed[1][0, :, 0], later.values, atol=1e-6)
 
 
 @given(st.integers(0, 2**31), st.floats(0, 1), st.floats(0, 1))

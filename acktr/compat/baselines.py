@@ -146,7 +146,7 @@ class Model:
         return policy.blank_state(self.agent.settings.num_envs) if policy.state_size else None
 
     def step(self, observation: Any, S: Any = None, M: Any = None) -> tuple[Any, ...]:
-        """Sampled actions, values, the next state and −log π. `S` is the state, and `M` marks new episodes."""
+        """Sampled actions, values, the next state and −log π. `S` is the state; `M` marks new episodes."""
         policy, (inputs, state) = self.agent._policy, self._inputs(observation, S, M)
         behaviour = policy.behaviour()
         outputs, values, following = behaviour.forward(inputs, state)

@@ -46,7 +46,7 @@ def run(arguments: Sequence[str], should_stop: Callable[[], bool]) -> None:
         **dict.fromkeys(("clip_rewards", "episodic_life"), kind == "atari"),
         **dict.fromkeys(("normalize_observations", "normalize_rewards"), kind == "mujoco"),
     }
-    defaults = {"network": "cnn" if kind == "atari" else "mlp", "seed": None}
+    defaults: dict[str, Any] = {"network": "cnn" if kind == "atari" else "mlp", "seed": None}
     defaults |= {"total_timesteps": flags.pop("num_timesteps", 1e6)}
     if kind == "mujoco":
         defaults |= {"nsteps": 2500, "value_network": "copy"}

@@ -129,9 +129,8 @@ def _compute_all(
     decompositions: Sequence[Decomposition], lengths: Sequence[int], snapshot: Sequence[np.ndarray]
 ) -> Results:
     arrays = iter(snapshot)
-    return [
-        result
-        for decomposition, length in zip(decompositions, lengths, strict=True)
-        for result in decomposition.attempt(*(next(arrays) for _ in range(length)))
-        or [None] * len(decomposition.results)
-    ]
+    results: Results = []
+    for decomposition, length in zip(decompositions, lengths, strict=True):
+        found = decomposition.attempt(*(next(arrays) for _ in range(length)))
+        results += [None] * len(decomposition.results) if found is None else found
+    return results

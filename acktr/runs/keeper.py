@@ -35,7 +35,8 @@ def keeping(folder: RunFolder, snapshot: TakeSnapshot, continues: bool, backend:
             if not folder.checkpoints() or error.errno is None:
                 raise
             raise TrainingError(
-                f"{error.strerror}: {error.filename or folder.path}. The run can be resumed from {folder.checkpoints()[-1]}."
+                f"{error.strerror}: {error.filename or folder.path}. "
+                f"The run can be resumed from {folder.checkpoints()[-1]}."
             ) from error
 
 

@@ -38,6 +38,8 @@ class Snapshot:
     def read(cls, path: Path) -> Self:
         with archive.opened(path) as file:
             header, arrays = archive.read(file, path)
+            if not arrays:
+                raise archive.DamagedFile(f"{path} holds no weights.")
             episodes = header["progress"].pop("episodes")
             progress = Progress(**header["progress"])
             progress.episodes += (Episode(*episode) for episode in episodes)

@@ -72,7 +72,7 @@ def _convert(data: dict[str, Any], stored: dict[str, np.ndarray], task: Task | N
 
     # Layers that are shared and then followed by separate ones are copied into both trunks.
     shared = not (numbered("pi") or numbered("vf"))
-    sizes = {"critic": []}
+    sizes: dict[str, list[int]] = {"critic": []}
     for role, stem in [("actor", "pi"), ("critic", "vf")][: 1 if shared else 2]:
         layers = ["fc1"] if is_cnn else numbered("shared") + numbered(stem)
         # Its MLP takes an image's pixels as they are, and ours takes them in [0, 1].
