@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from acktr.errors import InputError
+from acktr.errors import InputError, RunWarning
 
 if TYPE_CHECKING:
     from acktr.policies import ActorCritic
@@ -28,6 +29,10 @@ class Actor:
         packed = observations.pack(observation, batch).reshape(-1, *observations.shape)
         if packed.dtype.kind == "f" and not np.isfinite(packed).all():
             raise InputError("The observation is not finite.")
+        if action_mask is None and self._policy.masked:
+            warnings.warn(
+                "Without action_mask, this policy may choose illegal actions.", RunWarning, stacklevel=2
+            )
         masks = None if action_mask is None else actions.checked_masks(action_mask, len(packed))
         chosen = self._act(packed, masks)
         return chosen if batch else chosen[0, ...] if actions.low else chosen[0]

@@ -24,7 +24,8 @@ from acktr.runs import stable_baselines
 from acktr.runs.display import Display
 from acktr.runs.folder import RunFolder
 from acktr.runs.keeper import keeping
-from acktr.runs.metrics import Metrics, Reporter
+from acktr.runs.metrics import Metrics, Progress, Reporter
+from acktr.runs.signals import Signals
 from acktr.runs.snapshot import Snapshot
 from acktr.schedules import Stream, kl_bound, seeds
 from acktr.train import train
@@ -61,7 +62,16 @@ class ACKTR:
             fitting.require_same_spaces(task, trained)
         resolved = fitting.fit(task, config.resolve(preset or fitting.default_preset(task), given), given)
         folder = fitting.own_folder(task, resolved)
-        start = Snapshot(resolved, task.observations, task.actions, arrays, env=task.name, folder=folder)
+        start = Snapshot(
+            resolved,
+            task.observations,
+            task.actions,
+            arrays,
+            Progress(),
+            task.name,
+            task.registration,
+            folder,
+        )
         self._set_up(start, task, settings.get("network"))
 
     @classmethod
@@ -80,14 +90,8 @@ class ACKTR:
                 f"A loaded agent keeps its {name}. To change it, start a new run with init_from."
             )
         stored = _read(Path(path), lambda: None if env is None else fitting.make_task(env, given, None))
-        fitting.with_architecture(given, stored.settings)  # refuses another built-in network
+        stored, task = fitting.reopen(stored, env, given)
         agent = cls.__new__(cls)
-        stored = dataclasses.replace(stored, settings=dataclasses.replace(stored.settings, **given))
-        task = None if env is None else fitting.make_task(env, vars(stored.settings), stored.folder)
-        if task:
-            fitting.require_same_spaces(task, stored)
-            folder = stored.folder if task.name == stored.env else fitting.own_folder(task, stored.settings)
-            stored = dataclasses.replace(stored, env=task.name, folder=folder or stored.folder)
         agent._set_up(stored, None, network)
         agent._home = Path(path).resolve()
         if task:
@@ -106,6 +110,7 @@ class ACKTR:
         self._settings, self._progress, self._task = start.settings, start.progress, task
         weights = Weights(np.random.default_rng(seeds(start.settings, Stream.WEIGHTS)), start.arrays or None)
         self._policy = ActorCritic(start.observations, start.actions, start.settings, weights, function)
+        self._policy.masked = start.masked
         self._return_moments = RunningMoments()
         if start.named("returns/"):
             fresh = self._return_moments.state().items()
@@ -134,15 +139,15 @@ class ACKTR:
         out: PathLike | None = None,
         callback: Callable[[Metrics], bool | None] | None = None,
         verbose: bool = False,
-        should_stop: Callable[[], bool] = bool,
     ) -> Self:
         """Trains for that many more steps: by default the rest of the budget, or else as many again.
+
+        SIGINT and SIGTERM save the run, and then raise KeyboardInterrupt and SystemExit.
 
         Args:
             out: a folder for logs and checkpoints: a new one, or this agent's own. Else nothing is written.
             callback: called after each update. If it returns False, the run ends there.
             verbose: print the back end, and show progress.
-            should_stop: asked before each step of the environments. The unfinished rollout is dropped.
         """
         if steps is None:
             steps = self._settings.steps - (self.steps if self.steps < self._settings.steps else 0)
@@ -157,7 +162,7 @@ class ACKTR:
             runner, learner = self._start(task)
         backend = task.choose_backend(self._settings.backend)
 
-        with contextlib.ExitStack() as stack:
+        with Signals() as signals, contextlib.ExitStack() as stack:
             # After a failure the environments are of no use, and the user may step their own instance.
             stack.push(lambda failure, *_: self.close() if failure or task.fixed_count else None)
             reporters: list[Reporter] = []
@@ -170,7 +175,7 @@ class ACKTR:
                 self._announce(backend, folder)
                 reporters.append(stack.enter_context(Display(self._settings.steps)))
             updates = train(
-                self._policy, runner, learner, self._settings, self._progress, self._evaluate_now, should_stop
+                self._policy, runner, learner, self._settings, self._progress, self._evaluate_now, signals
             )
             for metrics, episodes in stack.enter_context(contextlib.closing(updates)):
                 for reporter in reporters:
@@ -205,6 +210,8 @@ class ACKTR:
         require_range("seed", seed, 0)
         require_range("max_steps", max_steps, 1)
         task, streams = self._require_task(), np.random.SeedSequence([seed, Stream.EVALUATION])
+        if task.fixed_count and self._runner:
+            raise InputError("The environment is in use for training. To evaluate meanwhile, pass a factory.")
         actor = Actor(self._policy, None if deterministic else np.random.default_rng(streams.spawn(1)[0]))
         count, timeout = task.fixed_count or min(episodes, 16), self._settings.env_timeout
         limit = max_steps or task.time_limit or evaluation.DEFAULT_MAX_STEPS
@@ -236,7 +243,7 @@ class ACKTR:
         """Writes the deterministic policy: ONNX for a name that ends in `.onnx`, else a SavedModel folder."""
         from acktr import export
 
-        export.export(self._policy, self._snapshot(False).masked, Path(path))
+        export.export(self._policy, Path(path))
 
     def make_env(self, **options: Any) -> gym.Env[Any, Any]:
         """One Gymnasium environment, as the agent sees it. Options such as `render_mode` go to its maker."""
@@ -245,16 +252,12 @@ class ACKTR:
     def close(self) -> None:
         """Ends the training environments and their workers. A later `learn` starts new ones."""
         if self._runner:
-            self._stored, runner, self._runner = self._described(), self._runner, None
+            runner, self._runner = self._runner, None
             runner.environments.close()
 
     def save(self, path: PathLike) -> None:
         """Writes a checkpoint: all that it takes to predict, and to go on training."""
         self._snapshot(True).write(Path(path))
-
-    def _described(self) -> Snapshot:
-        masked = self._stored.masked or (self._runner is not None and self._runner.has_seen_masks)
-        return dataclasses.replace(self._stored, settings=self._settings, masked=masked)
 
     def _snapshot(self, with_optimizers: bool) -> Snapshot:
         arrays = self._policy.arrays() | {
@@ -263,17 +266,13 @@ class ACKTR:
         optimizers: Mapping[str, np.ndarray] = {}
         if with_optimizers:
             optimizers = self._learner.arrays() if self._learner else self._stored.arrays
-        return dataclasses.replace(self._described(), arrays={**arrays, **optimizers})
+        return dataclasses.replace(
+            self._stored, settings=self._settings, masked=self._policy.masked, arrays={**arrays, **optimizers}
+        )
 
     def _require_task(self) -> Task:
-        if self._task is None and self._stored.env is None:
-            raise InputError(
-                "This agent's environment has no id or import path. Pass it again, as env= or --env."
-            )
-        if self._task is None and self._stored.env:
-            task = fitting.make_task(self._stored.env, vars(self._settings), self._stored.folder)
-            fitting.require_same_spaces(task, self._stored)
-            self._adopt(task)
+        if self._task is None:
+            self._adopt(fitting.stored_task(dataclasses.replace(self._stored, settings=self._settings)))
         assert self._task is not None
         return self._task
 
@@ -303,10 +302,10 @@ class ACKTR:
         return self._runner, self._learner
 
     def _evaluate_now(self) -> float:
-        with evaluation.global_randomness_kept():
-            return statistics.fmean(
-                self.evaluate(self._settings.eval_episodes, seed=self.steps, backend=self._settings.backend)
-            )
+        settings = self._settings
+        return statistics.fmean(
+            self.evaluate(settings.eval_episodes, seed=self.steps, backend=settings.backend)
+        )
 
     def _announce(self, backend: str, folder: RunFolder | None) -> None:
         settings, start = self._settings, f" from step {self.steps:,}" if self.steps else ""

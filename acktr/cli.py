@@ -18,24 +18,29 @@ _SOURCE = ("path", "env", "network", "env_kwargs")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0 done, 1 failed, 2 wrong input, 128 + n after signal n."""
+    """Returns the exit status: 0 done, 1 failed, 2 wrong input, 130 after SIGINT. SIGTERM exits with 143."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _one_line(warnings.showwarning)
             if arguments[:1] == ["train"] and any(word.partition("=")[0] == "--alg" for word in arguments):
-                return commands.train_as_baselines(arguments[1:])
-            parsed = vars(_parser().parse_args(arguments))
-            if "env_kwargs" in parsed:
-                parsed["env_kwargs"] = dict(parsed["env_kwargs"])
-            if "path" in parsed:
-                parsed["source"] = {name: parsed.pop(name) for name in _SOURCE if name in parsed}
-            return int(parsed.pop("command")(**parsed))
+                commands.train_as_baselines(arguments[1:])
+            else:
+                _run(vars(_parser().parse_args(arguments)))
     except (InputError, TrainingError, OSError) as error:
         print(f"acktr: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+    return 0
+
+
+def _run(parsed: dict[str, Any]) -> None:
+    if "env_kwargs" in parsed:
+        parsed["env_kwargs"] = dict(parsed["env_kwargs"])
+    if "path" in parsed:
+        parsed["source"] = {name: parsed.pop(name) for name in _SOURCE if name in parsed}
+    parsed.pop("command")(**parsed)
 
 
 def _one_line(usual: Callable[..., None]) -> Callable[..., None]:
@@ -71,7 +76,7 @@ def _parser() -> _Parser:
     )
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, function: Callable[..., int], summary: str, **options: Any) -> Any:
+    def command(name: str, function: Callable[..., None], summary: str, **options: Any) -> Any:
         subparser = subparsers.add_parser(
             name, help=summary, description=f"{summary.capitalize()}.", **options
         )
@@ -159,7 +164,7 @@ def _add_source(parser: _Parser) -> None:
 def _add_episodes(parser: _Parser, episodes: int, limit: str) -> None:
     _add_source(parser)
     syntax = _syntax(config.FIELDS["env_kwargs"].type)
-    parser.add_argument("--env-kwargs", default=argparse.SUPPRESS, help="replace the stored ones", **syntax)
+    parser.add_argument("--env-kwargs", default=argparse.SUPPRESS, help="override the stored ones", **syntax)
     parser.add_argument("--episodes", type=count, default=episodes, metavar="N", help=f"default: {episodes}")
     parser.add_argument("--seed", type=count, default=0, metavar="S", help="default: 0")
     parser.add_argument("--max-steps", type=count, metavar="N", help=f"per episode (default: {limit})")

@@ -1,14 +1,12 @@
-"""What each command does. Each returns its exit status, and imports only what it needs."""
+"""What each command does. Each imports only what it needs."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import shlex
-import signal
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +28,7 @@ def train(
     init_from: Path | None,
     max_hours: float | None,
     **flags: Any,
-) -> int:
+) -> None:
     require_range("max_hours", max_hours, above=0)
     deadline = None if max_hours is None else time.monotonic() + 3600 * max_hours
     given = (config.read_config(config_file) if config_file else {}) | flags
@@ -58,31 +56,29 @@ def train(
     else:
         raise InputError("Name an environment, as in: acktr train HalfCheetah-v5")
 
-    with contextlib.closing(agent), _noting_signals() as signals:
-        out = out or fresh_path(str(env))
+    out = out or fresh_path(str(env))
+    try:
         agent.learn(
             max(agent.settings.steps - agent.steps, 0),
             out=out,
             verbose=True,
-            should_stop=lambda: bool(signals),
             callback=lambda _: deadline is None or time.monotonic() < deadline,
         )
-    if agent.steps < agent.settings.steps:
-        print(f"Stopped at step {agent.steps:,}. To continue: acktr train --resume {shlex.quote(str(out))}")
-    else:
-        print(f"Done at step {agent.steps:,}. To score it: acktr eval {shlex.quote(str(out))}")
-    return 128 + signals[0] if signals else 0
+    except (KeyboardInterrupt, SystemExit):
+        _conclude(agent, out)
+        raise
+    finally:
+        agent.close()
+    _conclude(agent, out)
 
 
-def train_as_baselines(arguments: Sequence[str]) -> int:
+def train_as_baselines(arguments: Sequence[str]) -> None:
     from acktr.compat import run
 
-    with _noting_signals() as signals:
-        run.run(arguments, lambda: bool(signals))
-    return 128 + signals[0] if signals else 0
+    run.run(arguments)
 
 
-def evaluate(as_json: bool, sample: bool, source: Mapping[str, Any], **options: Any) -> int:
+def evaluate(as_json: bool, sample: bool, source: Mapping[str, Any], **options: Any) -> None:
     from acktr.evaluation import confidence_interval
 
     require_range("episodes", options["episodes"], 1)
@@ -102,10 +98,9 @@ def evaluate(as_json: bool, sample: bool, source: Mapping[str, Any], **options: 
         )
     else:
         print(f"Return {_score(mean)} in one episode.")
-    return 0
 
 
-def play(sample: bool, source: Mapping[str, Any], **options: Any) -> int:
+def play(sample: bool, source: Mapping[str, Any], **options: Any) -> None:
     from acktr.play import prepare
 
     prepare(options["video"])
@@ -114,17 +109,15 @@ def play(sample: bool, source: Mapping[str, Any], **options: Any) -> int:
         f"Returns: {'; '.join(map(_score, returns))}."
         + (f" Wrote {options['video']}." if options["video"] else "")
     )
-    return 0
 
 
-def plot(paths: Sequence[Path], **options: Any) -> int:
+def plot(paths: Sequence[Path], **options: Any) -> None:
     from acktr.runs import plots
 
     print(f"Wrote {' and '.join(map(str, plots.plot(paths, **options)))}.")
-    return 0
 
 
-def export(out: Path | None, kind: str | None, source: Mapping[str, Any]) -> int:
+def export(out: Path | None, kind: str | None, source: Mapping[str, Any]) -> None:
     path = source["path"]
     stem = path / "policy" if path.is_dir() else path.with_name(f"{path.stem}-policy")
     out = out or (stem if kind == "savedmodel" else stem.with_name(f"{stem.name}.onnx"))
@@ -132,7 +125,6 @@ def export(out: Path | None, kind: str | None, source: Mapping[str, Any]) -> int
         raise InputError(f"--format {kind} does not go with {out}: only an ONNX file's name ends in .onnx.")
     _load(source).export(out)
     print(f"Wrote {out}.")
-    return 0
 
 
 def _load(source: Mapping[str, Any]) -> ACKTR:
@@ -160,14 +152,11 @@ def _resumed(out: Path, env: str | None, other_env: str | None, flags: dict[str,
     written.pop("preset", None)
     implied = {k: v for k, v in config.PRESETS.get(preset, {}).items() if k not in config.ADJUSTABLE}
     asked = config.checked(written | implied | flags)
-    adjusted = {name: value for name, value in asked.items() if name in config.ADJUSTABLE}
+    adjustable = config.ADJUSTABLE | ({"env_kwargs", "wrappers"} if other_env else set())
+    adjusted = {name: asked.pop(name) for name in adjustable & set(asked)}
     agent = ACKTR.load(out, other_env or (None if stored_env else env), network, **adjusted)
     for name, value in asked.items():
-        if (
-            name not in config.ADJUSTABLE
-            and name != "network"
-            and value != (kept := getattr(agent.settings, name))
-        ):
+        if name != "network" and value != (kept := getattr(agent.settings, name)):
             raise InputError(
                 f"The run in {out} has {name} {kept}, not {value}. "
                 "To change that, start a new run with --init-from."
@@ -175,21 +164,9 @@ def _resumed(out: Path, env: str | None, other_env: str | None, flags: dict[str,
     return agent
 
 
-@contextlib.contextmanager
-def _noting_signals() -> Iterator[list[int]]:
-    """Lets the update in progress finish and be saved. A second signal interrupts even a hung environment."""
-    received: list[int] = []
-
-    def note(number: int, _: object) -> None:
-        received.append(number)
-        if len(received) > 1 and time.monotonic() - first[0] > 1:  # one signal often comes by two routes
-            raise SystemExit(128 + number)
-        first[:] = first or [time.monotonic()]
-
-    first: list[float] = []
-    before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+def _conclude(agent: ACKTR, out: Path) -> None:
+    folder = shlex.quote(str(out))
+    if agent.steps < agent.settings.steps:
+        print(f"Stopped at step {agent.steps:,}. To continue: acktr train --resume {folder}")
+    else:
+        print(f"Done at step {agent.steps:,}. To score it: acktr eval {folder}")

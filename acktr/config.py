@@ -21,6 +21,7 @@ Schedule = Literal["constant", "linear", "middle_drop", "double_linear_con", "do
 MAX_CONFIG_BYTES = 2**20
 MAX_ROLLOUT_BYTES = 2**32
 LOG_STD_LIMITS = (-10, 5)
+_LITERAL = "python"
 UNNAMED_NETWORK = "unnamed"  # stands for a function that has no import path
 
 
@@ -234,7 +235,7 @@ def _convert(name: str, kind: Any, value: Any) -> Any:
     if typing.get_origin(kind) is dict:
         if not isinstance(value, Mapping):
             raise InputError(f"{name} must be a table of keys and values, not {value!r}.")
-        return _storable(name, value)
+        return {str(key): _storable(f"{name}.{key}", item) for key, item in value.items()}
     if kind is str:
         if not isinstance(value, str):
             raise InputError(f"{name} must be text, not {value!r}.")
@@ -250,16 +251,27 @@ def _convert(name: str, kind: Any, value: Any) -> Any:
     return kind(value)
 
 
+def arguments_in(table: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that `env_kwargs` stands for."""
+    return {
+        key: parse_value(str(value[_LITERAL]))
+        if isinstance(value, dict) and list(value) == [_LITERAL]
+        else value
+        for key, value in table.items()
+    }
+
+
 def _storable(name: str, value: Any) -> Any:
-    """The value as TOML and JSON will both give it back."""
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: _storable(f"{name}.{key}", item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_storable(name, item) for item in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if not isinstance(value, str | int | float):
-        raise InputError(
-            f"{name} must be text, a number, true, false or a list, not {value!r}. Use a factory."
-        )
-    return value
+    """What TOML has no type for, such as a tuple or None, is kept as its text: {python = "(0, 1)"}."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if _suits_toml(value):
+        return value
+    if type(parsed := parse_value(repr(value))) is not type(value) or parsed != value:
+        raise InputError(f"{name} must be a plain value, not a {type(value).__name__}. Use a factory.")
+    return {_LITERAL: repr(value)}
+
+
+def _suits_toml(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _suits_toml(item) for key, item in value.items())
+    return all(map(_suits_toml, value)) if isinstance(value, list) else isinstance(value, str | int | float)

@@ -22,7 +22,7 @@ def play_episodes(start: Callable[[], Environments], actor: Actor, count: int, m
     returns: list[float] = []
     capped = 0
     while len(returns) < count:  # an environment whose episode is cut off leaves its share to new ones
-        with contextlib.closing(start()) as environments:
+        with _global_randomness_kept(), contextlib.closing(start()) as environments:
             owed = np.bincount(
                 np.arange(count - len(returns)) % environments.count, minlength=environments.count
             )
@@ -56,7 +56,7 @@ def confidence_interval(returns: Sequence[float]) -> tuple[float, float] | None:
 
 
 @contextlib.contextmanager
-def global_randomness_kept() -> Iterator[None]:
+def _global_randomness_kept() -> Iterator[None]:
     """Some environments draw from the global generators, and would go on differently after an evaluation."""
     python, numpy = random.getstate(), np.random.get_state()
     try:

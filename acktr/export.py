@@ -24,13 +24,13 @@ __all__: list[str] = []
 _OPSET = 17
 
 
-def export(policy: ActorCritic, masked: bool, path: Path) -> None:
+def export(policy: ActorCritic, path: Path) -> None:
     names = [re.sub(r"\W", "_", part.name, flags=re.ASCII).lower() for part in policy.observations.parts]
     if len(set(names)) < len(names):
         raise InputError(f"The observation's keys must differ in letters or digits: {', '.join(names)}.")
     parts = dict(zip(names, policy.observations.parts, strict=True))
     signature = [tf.TensorSpec([None, *part.shape], part.dtype, name) for name, part in parts.items()]
-    if masked:
+    if policy.masked:
         signature.append(tf.TensorSpec([None, policy.actions.size], tf.bool, "action_mask"))
     if policy.state_size:
         signature.append(tf.TensorSpec([None, policy.state_size], tf.float32, "state"))

@@ -34,9 +34,49 @@ def by_name(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def make_task(env: EnvLike, values: Mapping[str, Any], folder: str | None) -> Task:
-    return Task(
-        env, Customisation(**{k: v for k, v in values.items() if k in _ENVIRONMENT_SETTINGS}, folder=folder)
-    )
+    chosen = {name: value for name, value in values.items() if name in _ENVIRONMENT_SETTINGS}
+    chosen["env_kwargs"] = config.arguments_in(chosen.get("env_kwargs", {}))
+    return Task(env, Customisation(**chosen, folder=folder))
+
+
+def stored_task(stored: Snapshot) -> Task:
+    if stored.env is None:
+        raise InputError(
+            "This agent's environment has no id or import path. Pass it again, as env= or --env."
+        )
+    task = make_task(stored.env, vars(stored.settings), stored.folder)
+    if task.registration != stored.registration:
+        raise InputError(
+            f"{stored.env} was registered as {stored.registration} for training, but is now "
+            f"{task.registration}. Name the one that you mean, as env= or --env module:id."
+        )
+    require_same_spaces(task, stored)
+    return task
+
+
+def reopen(stored: Snapshot, env: EnvLike | None, given: Mapping[str, Any]) -> tuple[Snapshot, Task | None]:
+    """A stored agent with the settings and the environment that its user now gives."""
+    with_architecture(given, stored.settings)  # refuses another built-in network
+    here = {
+        key: str(Path(v).absolute())
+        for key, v in given.get("env_kwargs", {}).items()
+        if Path(str(v)).is_file()
+    }
+    kwargs = {**stored.settings.env_kwargs, **given.get("env_kwargs", {}), **here}
+    settings = dataclasses.replace(stored.settings, **{**given, "env_kwargs": kwargs})
+    if env is None:
+        return dataclasses.replace(stored, settings=settings), None
+    if stored.env and not (isinstance(env, str) or callable(env)):  # made already, as by `make_env`
+        settings = dataclasses.replace(
+            settings, env_kwargs={}, wrappers=given.get("wrappers", ()), frame_stack=0
+        )
+    task = make_task(env, vars(settings), stored.folder)
+    require_same_spaces(task, stored)
+    still_there = stored.folder and Path(stored.folder).is_dir()
+    folder = stored.folder if still_there else own_folder(task, settings)
+    return dataclasses.replace(
+        stored, settings=settings, env=task.name, registration=task.registration, folder=folder
+    ), task
 
 
 def own_folder(task: Task, settings: Settings) -> str | None:

@@ -63,6 +63,11 @@ class Weights:
         return self.named[name]
 
     def adopt(self, name: str, variable: Any) -> None:
+        if any(variable is other for other in self.named.values()):
+            raise InputError(
+                "The actor and the critic were given the same Keras layers. "
+                "Make new ones in each call of the function, or set shared_trunk."
+            )
         variable.assign(self.value(name, variable.shape, variable.numpy))
         self.named[name] = variable
 

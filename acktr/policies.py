@@ -107,6 +107,7 @@ class ActorCritic:
         function: TrunkFunction | None = None,
     ) -> None:
         self.observations, self.actions, self.variables = observations, actions, weights.named
+        self.masked = False  # whether it has been trained under action masks
         self.is_mlp = settings.network == "mlp"  # and so acts in NumPy, and learns under XLA
         self.moments = {
             part.name: _moments(weights, part)

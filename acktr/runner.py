@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -48,9 +47,9 @@ class Runner:
         self._tracker = EpisodeTracker(environments.count)
         self._observations: np.ndarray | None = None
         self._state, self._starts = policy.blank_state(environments.count), np.ones(environments.count, bool)
-        self.steps_in_rollout, self.has_seen_masks = 0, False
+        self.steps_in_rollout = 0
 
-    def collect(self, rng: np.random.Generator, should_stop: Callable[[], bool] = bool) -> Rollout | None:
+    def collect(self, rng: np.random.Generator) -> Rollout:
         """Steps every environment `rollout_steps` times, with the weights and the normalisers frozen."""
         policy, settings, environments = self._policy, self._settings, self.environments
         behaviour, first_state, self.steps_in_rollout = policy.behaviour(), self._state, 0
@@ -64,12 +63,10 @@ class Runner:
         actions, values, cut_short, episodes = [], [], [], []
 
         for t in range(settings.rollout_steps):
-            if should_stop():
-                return None
             observations[t], starts[t] = self._observations, self._starts
             if environments.masks is not None:
                 masks = np.ones((*shape, policy.actions.size), bool) if masks is None else masks
-                masks[t], self.has_seen_masks = environments.masks, True
+                masks[t], policy.masked = environments.masks, True
             action, value, state = behaviour.act(
                 policy.prepare(observations[t]), self._state, rng, environments.masks
             )

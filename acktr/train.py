@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import sys
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +19,7 @@ from acktr.config import Settings
 from acktr.errors import TrainingError
 from acktr.runner import Runner
 from acktr.runs.metrics import Metrics, Progress
+from acktr.runs.signals import Signals
 from acktr.schedules import Stream, kl_bound, learning_rate, seeds
 
 if TYPE_CHECKING:
@@ -36,21 +38,27 @@ def train(
     settings: Settings,
     progress: Progress,
     evaluate: Callable[[], float],
-    should_stop: Callable[[], bool],
+    signals: Signals,
 ) -> Generator[tuple[Metrics, list[Episode]], None, None]:
     """Alternates rollouts and updates until `progress` reaches `settings.steps`, and yields after each."""
     started, skips = time.perf_counter() - progress.seconds, 0
+
+    @contextlib.contextmanager
+    def waiting(step: Callable[[], int]) -> Iterator[None]:
+        """For the environments: a signal ends it at once, and a fault gets its step."""
+        try:
+            with signals.allowed():
+                yield
+        except EnvironmentFault as fault:
+            fault.step = step()
+            raise
+
     # NumPy's products are too small to gain from threads, which would only fight the environments' own.
     with threadpool_limits(1, "blas"):
         while progress.steps < settings.steps:
             rng = np.random.default_rng(seeds(settings, Stream.ACTIONS, progress.updates))
-            try:
-                rollout = runner.collect(rng, should_stop)
-            except EnvironmentFault as fault:
-                fault.step = progress.steps + runner.steps_in_rollout
-                raise
-            if rollout is None:
-                return
+            with waiting(lambda: progress.steps + runner.steps_in_rollout):
+                rollout = runner.collect(rng)
             before = progress.steps
             max_kl, rate = kl_bound(settings, before), learning_rate(settings, before)
             report = learner.update(rollout, max_kl, rate)
@@ -61,8 +69,6 @@ def train(
             progress.skipped_updates += bool(report.skipped)
             progress.seconds, progress.budget = time.perf_counter() - started, settings.steps
             progress.episodes += rollout.episodes
-            every = settings.eval_every
-            evaluates = every and progress.steps // every > before // every
             values, returns = (
                 array[rollout.valid].astype(float) for array in (rollout.values, rollout.returns)
             )
@@ -83,9 +89,14 @@ def train(
                 time=progress.seconds,
                 scale=report.scale,
                 skipped_updates=progress.skipped_updates,
-                eval_return=evaluate() if evaluates else math.nan,
+                eval_return=math.nan,
             )
-            yield metrics, rollout.episodes
+            try:
+                if (every := settings.eval_every) and progress.steps // every > before // every:
+                    with waiting(lambda: progress.steps):
+                        metrics = metrics._replace(eval_return=evaluate())
+            finally:  # the update is reported even if its evaluation fails
+                yield metrics, rollout.episodes
 
             skips = skips + 1 if report.skipped else 0
             if skips == _MAX_SKIPS_IN_A_ROW:

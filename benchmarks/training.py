@@ -1,17 +1,19 @@
 """Measures the default settings against their targets. Linux only; time nothing else meanwhile.
 
-python benchmarks/training.py cartpole halfcheetah pong pong-cost --out runs/benchmarks
+python benchmarks/training.py cartpole halfcheetah pong pong-cost recurrent
 """
 
 import argparse
 import contextlib
 import csv
+import itertools
 import json
 import re
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -23,18 +25,28 @@ SEEDS = (1, 2, 3)
 ACKTR_COMMAND = (sys.executable, "-m", "acktr")
 
 
-def train(env: str, steps: int, seed: int, out: Path) -> float:
+def anonymous_memory(pid: int) -> float:
+    """RssAnon in GB."""
+    found = re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) * 1024 / 1e9 if found else 0
+
+
+def train(env: str, steps: int, seed: int, out: Path, *flags: str) -> float:
     """Runs `acktr train`, and returns its peak RssAnon in GB."""
-    arguments = ("train", env, "--steps", str(steps), "--seed", str(seed), "--out", str(out))
-    peak = 0
+    arguments = ("train", env, "--steps", str(steps), "--seed", str(seed), "--out", str(out), *flags)
+    peak = 0.0
     with subprocess.Popen([*ACKTR_COMMAND, *arguments], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
-            if found := re.search(r"RssAnon:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
-                peak = max(peak, int(found[1]))
+            peak = max(peak, anonymous_memory(process.pid))
             time.sleep(0.05)
     if process.returncode:
         raise SystemExit(f"Training {env} failed with status {process.returncode}.")
-    return peak * 1024 / 1e9
+    return peak
+
+
+def evaluation(run: Path) -> float:
+    scores = subprocess.check_output([*ACKTR_COMMAND, "eval", str(run), "--episodes", "100", "--json"])
+    return json.loads(scores)["mean"]
 
 
 def columns(path: Path) -> dict[str, np.ndarray]:
@@ -73,11 +85,7 @@ def cartpole(out: Path) -> list[bool]:
     for seed in SEEDS:
         run, label = out / f"cartpole-{seed}", f"CartPole {seed}"
         train("CartPole-v1", 100_000, seed, run)
-        scores = subprocess.check_output([*ACKTR_COMMAND, "eval", str(run), "--episodes", "100", "--json"])
-        results += [
-            verdict(f"{label}: evaluation", json.loads(scores)["mean"], least=475),
-            kl_verdict(label, run),
-        ]
+        results += [verdict(f"{label}: evaluation", evaluation(run), least=475), kl_verdict(label, run)]
     return results
 
 
@@ -126,10 +134,21 @@ def pong_cost(out: Path) -> list[bool]:
     return [verdict(label, statistics.median(ratios), most=1.4)]
 
 
-def main() -> int:
-    benchmarks = {"cartpole": cartpole, "halfcheetah": halfcheetah, "pong": pong, "pong-cost": pong_cost}
+def recurrent(out: Path) -> list[bool]:
+    """CartPole with its velocities hidden. Run it in the checkout, where `examples` is."""
+    results = []
+    for cell, seed in itertools.product(("lstm", "gru", "none"), SEEDS):
+        run, target = out / f"{cell}-{seed}", {"most": 100} if cell == "none" else {"least": 450}
+        train("examples.memory:make_env", 500_000, seed, run, "--recurrent", cell)
+        results.append(
+            verdict(f"Hidden velocities, cell {cell}, {seed}: evaluation", evaluation(run), **target)
+        )
+    return results
+
+
+def main(benchmarks: Mapping[str, Callable[[Path], list[bool]]], description: str | None) -> int:
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("names", nargs="+", choices=benchmarks)
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
@@ -139,4 +158,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    by_name = {b.__name__.replace("_", "-"): b for b in (cartpole, halfcheetah, pong, pong_cost, recurrent)}
+    sys.exit(main(by_name, __doc__))

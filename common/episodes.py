@@ -17,9 +17,13 @@ class Episode(NamedTuple):
 class EpisodeTracker:
     def __init__(self, count: int) -> None:
         self._scores, self._lengths = np.zeros(count), np.zeros(count, int)
+        self._monitored = False
 
     def record(self, step: Step, max_steps: float = math.inf) -> list[Episode]:
         """Adds a step. Returns the episodes that it ended, or took to `max_steps`. A lost life ends none."""
+        self._monitored |= bool(step.reported)
+        if self._monitored:  # it sits inside the wrappers that scale rewards and split games
+            return [Episode(score, length, index) for index, (score, length) in (step.reported or {}).items()]
         self._scores += step.rewards
         self._lengths += np.logical_not(step.idle)
         ended = np.flatnonzero(step.terminated | step.truncated | (self._lengths >= max_steps))

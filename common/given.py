@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from acktr.common.vector import EnvironmentFault, Environments, Interface, Step
+from acktr.common.vector import EnvironmentFault, Environments, Interface, Step, seed_global_generators
+from acktr.errors import InputError
 
 
 class GivenEnvironments(Environments):
@@ -28,7 +29,10 @@ class GivenEnvironments(Environments):
 
     def reset(self) -> np.ndarray:
         try:
+            seed_global_generators(int(np.ravel(self._seed)[0]))
             observations, info = self._vector.reset(seed=self._seed)
+            if not isinstance(info, dict):
+                raise InputError("Its info should be a dict. Remove the DictInfoToList wrapper.")
             self._read_masks([info])
             return self._pack(observations)
         except Exception as error:
@@ -50,7 +54,8 @@ class GivenEnvironments(Environments):
             self._read_masks(infos)
         except Exception as error:
             raise EnvironmentFault.caused_by(error, None) from error
-        return Step(observations, rewards, terminated, truncated, final, info.get("life_lost", False), idle)
+        life_lost, reported = info.get("life_lost", False), info.get("monitored")
+        return Step(observations, rewards, terminated, truncated, final, life_lost, idle, reported)
 
     def close(self) -> None:
         """It is the user's to close."""

@@ -19,9 +19,10 @@ from acktr.errors import InputError, suggestion
 @contextlib.contextmanager
 def inside(folder: str | None) -> Iterator[None]:
     """Works in the folder that a run started in, if it still exists, so that its relative paths hold."""
-    for place in (Path.cwd(), Path(folder or ".").absolute()):
-        if place.is_dir() and str(place) not in sys.path:  # a console script searches neither
-            sys.path.append(str(place))
+    if str(Path.cwd()) not in sys.path:  # a console script does not search it
+        sys.path.append(str(Path.cwd()))
+    if folder and Path(folder).is_dir() and sys.path[0] != folder:
+        sys.path.insert(0, folder)  # ahead of any module of the same name here
     with contextlib.chdir(folder) if folder and Path(folder).is_dir() else contextlib.nullcontext():
         yield
 

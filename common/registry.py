@@ -6,12 +6,13 @@ import importlib
 import importlib.util
 import inspect
 import io
+import json
 import re
 import sys
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, parse_env_id
 
 from acktr.common import imports
 from acktr.common.legacy import GymAdapter
@@ -23,19 +24,21 @@ _LOOKS_LIKE_ATARI = re.compile(r"^ALE/|NoFrameskip|Deterministic|^(Pong|Breakout
 def find(name: str) -> Any:
     """The spec of `id` or `module:id`, where importing the module registers it; or else the factory."""
     module, _, env_id = name.rpartition(":")
-    if module == "gym":
-        _load_gym(name)
-    elif module and hasattr(imports.load_module(module), env_id):
+    has_gym = importlib.util.find_spec("gym")
+    if module == "gym" and not has_gym:
+        raise missing_extra(name, "gym")
+    shipped = _gyms_own_specs() if has_gym and module else {}  # before the user's module adds to them
+    if module not in ("", "gym") and hasattr(imports.load_module(module), env_id):
         return imports.load(name)
     if env_id not in gym.registry and importlib.util.find_spec("ale_py"):
         importlib.import_module("ale_py")  # registers the games
     elif env_id not in gym.registry and _LOOKS_LIKE_ATARI.search(env_id):
         raise missing_extra(env_id, "atari")
-    if env_id not in gym.registry and importlib.util.find_spec("gym"):
-        _load_gym(name)  # and with it the ids of its plug-ins
+    if env_id not in gym.registry and has_gym:
+        shipped = _gyms_own_specs()  # loads the ids of its plug-ins too
 
-    old = _gym_registry().get(env_id)
-    if old and (module == "gym" or not _is_gyms_own(old)):
+    old = _gym_registry().get(env_id) if shipped else None
+    if old and (module == "gym" or shipped.get(env_id) is not old):
         return EnvSpec(
             env_id,
             functools.partial(_make_gym, old.entry_point),
@@ -47,7 +50,7 @@ def find(name: str) -> Any:
         stem = re.sub(r"-v\d+$", "", env_id).lower()
         versions = sorted(key for key, spec in usable.items() if spec.name.lower() == stem)
         newest = max(versions, key=lambda key: usable[key].version or 0, default=None)
-        known = [*usable, *(key for key, spec in _gym_registry().items() if not _is_gyms_own(spec))]
+        known = [*usable, *(set(_gym_registry()) - set(shipped))]
         hint = f" Did you mean {newest}?" if newest else suggestion(env_id, known)
         verdict = "Retired" if env_id in gym.registry else "Unknown"
         raise InputError(f"{verdict} environment {env_id}.{hint or ' For one of your own, write module:id.'}")
@@ -57,26 +60,34 @@ def find(name: str) -> Any:
     return spec
 
 
+def summary(spec: EnvSpec) -> str:
+    """Enough to notice a re-registered id, and little that changes with Gymnasium's version."""
+    package = spec.entry_point.partition(".")[0] if isinstance(spec.entry_point, str) else "a function"
+    described = [package, spec.max_episode_steps, spec.kwargs, *(w.name for w in spec.additional_wrappers)]
+    return json.dumps(described, sort_keys=True, skipkeys=True, default=lambda value: type(value).__name__)
+
+
 def _retired(spec: EnvSpec) -> bool:
     """Gymnasium keeps ids such as Hopper-v2 registered, to a function of its own that only raises."""
     return callable(spec.entry_point) and getattr(spec.entry_point, "__module__", "") == "gymnasium.envs"
 
 
-def _load_gym(needed_by: str) -> None:
-    if not importlib.util.find_spec("gym"):
-        raise missing_extra(needed_by, "gym")
+@functools.cache
+def _gyms_own_specs() -> dict[str, Any]:
+    """Those that Gymnasium has taken over, in some version."""
     with contextlib.redirect_stderr(io.StringIO()):  # its notice that it is unmaintained
         importlib.import_module("gym")
+    names = {spec.name for spec in gym.registry.values()}
+    return {
+        key: spec
+        for key, spec in _gym_registry().items()
+        if str(spec.entry_point).startswith(("gym.envs", "ale_py")) and parse_env_id(key)[1] in names
+    }
 
 
 def _gym_registry() -> dict[str, Any]:
     registry = sys.modules["gym"].envs.registry if "gym" in sys.modules else {}
     return registry if isinstance(registry, dict) else registry.env_specs
-
-
-def _is_gyms_own(spec: Any) -> bool:
-    origin = spec.entry_point if isinstance(spec.entry_point, str) else spec.entry_point.__module__
-    return origin.startswith(("gym.envs", "ale_py"))
 
 
 def _make_gym(entry_point: Any, render_mode: str | None = None, **kwargs: Any) -> GymAdapter:

@@ -10,7 +10,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from acktr.common.vector import EnvironmentFault, Environments, Interface, Step
+from acktr.common.legacy import innermost
+from acktr.common.vector import EnvironmentFault, Environments, Interface, Step, seed_global_generators
 from acktr.errors import InputError
 
 Factory = Callable[[], gym.Env[Any, Any]]
@@ -31,6 +32,7 @@ class SerialEnvironments(Environments):
     ) -> None:
         self._interface, self._seeds, self._owned, self.count = interface, seeds, owned, len(seeds)
         self._busy = [0] if busy is None else busy
+        seed_global_generators(seeds[0])
         self._envs: list[gym.Env[Any, Any]] = []
         try:
             for self._busy[0] in range(self.count):  # noqa: B020
@@ -38,7 +40,7 @@ class SerialEnvironments(Environments):
         except Exception as error:
             self.close()
             raise EnvironmentFault.caused_by(error, self._busy[0]) from error
-        if len({id(env.unwrapped) for env in self._envs}) < self.count:
+        if len({id(innermost(env)) for env in self._envs}) < self.count:
             raise InputError(
                 "The factory returns the same environment each time. Make a new one, or pass that one."
             )
@@ -50,7 +52,7 @@ class SerialEnvironments(Environments):
         try:
             for index, (env, seed) in enumerate(zip(self._envs, self._seeds, strict=True)):
                 self._busy[0] = index
-                self._present(index, observations, *env.reset(seed=seed))
+                self._present(index, observations, *_sized(env.reset(seed=seed), "reset", 2))
         except Exception as error:
             raise EnvironmentFault.caused_by(error, self._busy[0]) from error
         return observations
@@ -63,7 +65,9 @@ class SerialEnvironments(Environments):
             for index, env in enumerate(self._envs):
                 self._busy[0] = index
                 action = actions[index, ...] if self._interface.actions.low else actions[index]  # a 0-d Box
-                observation, reward, terminated[index], truncated[index], info = env.step(action)
+                observation, reward, terminated[index], truncated[index], info = _sized(
+                    env.step(action), "step", 5
+                )
                 rewards[index], life_lost[index] = _number(reward), info.get("life_lost", False)
                 if terminated[index] or truncated[index]:
                     final = np.zeros_like(observations) if final is None else final
@@ -99,6 +103,13 @@ def mask_reader(env: gym.Env[Any, Any], interface: Interface) -> Callable[[dict[
     if env.has_wrapper_attr("action_masks"):
         return lambda info: env.get_wrapper_attr("action_masks")()
     return lambda info: info.get("action_mask")
+
+
+def _sized(result: Any, method: str, length: int) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != length:
+        form = "observation, info" if length == 2 else "observation, reward, terminated, truncated, info"
+        raise InputError(f"Its {method} should return ({form}). For the older forms, derive it from gym.Env.")
+    return result
 
 
 def _number(reward: Any) -> float:

@@ -1,6 +1,7 @@
 """What the user asked to train on, and the choice of a back end for it."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from acktr.common.observations import Observations
 from acktr.common.serial import SerialEnvironments
 from acktr.common.vector import Environments, Interface, environment_seeds
 from acktr.common.workers import WorkerEnvironments
-from acktr.errors import InputError, missing_extra
+from acktr.errors import InputError, RunWarning, missing_extra
 
 EnvLike = str | gym.Env[Any, Any] | VectorEnv[Any, Any, Any] | Callable[..., Any]
 _UNCHANGED = Customisation()
@@ -37,6 +38,8 @@ class Task:
                     f"{env} is an installed function, and takes no env_kwargs by name. Register an id."
                 )
             self.name = None if custom.env_kwargs else self.name
+        bare = self._spec and ":" not in str(env)  # its module, if it has one, is not imported by its name
+        self.registration = registry.summary(source) if bare else None
         self.is_atari = self._spec is not None and atari.is_atari(self._spec)
 
         self.fixed_count: int | None = None  # the number of environments, where the user has built them
@@ -55,6 +58,11 @@ class Task:
                 raise InputError("env_kwargs need an id or a factory: this environment is made already.")
             probe = self.make_env()
             spaces = probe.observation_space, probe.action_space
+            if probe.has_wrapper_attr("obs_rms"):
+                message = (
+                    "A wrapper's observation statistics are not saved. Use normalize_observations instead."
+                )
+                warnings.warn(message, RunWarning, stacklevel=2)
             self.is_mujoco = hasattr(probe.unwrapped, "mujoco_renderer")
             if probe.has_wrapper_attr("_max_episode_steps"):
                 self.time_limit = probe.get_wrapper_attr("_max_episode_steps")

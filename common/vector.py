@@ -2,6 +2,8 @@
 
 import abc
 import os
+import random
+from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -48,6 +50,7 @@ class Step(NamedTuple):
     final_observations: np.ndarray  # the true last observation, in the rows where an episode ended
     life_lost: np.ndarray | bool = False  # Atari: a life ended, and the game goes on
     idle: np.ndarray | bool = False  # this step only reset the environment, and is no transition
+    reported: Mapping[int, tuple[float, int]] | None = None  # scores and lengths from the user's own monitor
 
     @property
     def starts(self) -> np.ndarray:
@@ -90,6 +93,12 @@ def checked(step: Step) -> Step:
 def environment_seeds(seed: np.random.SeedSequence, count: int) -> list[int]:
     """Unrelated seeds below 2³¹. The libraries' own `seed + i` makes neighbouring seeds share streams."""
     return [int(word) >> 1 for word in seed.generate_state(count)]
+
+
+def seed_global_generators(seed: int) -> None:
+    """Many environments, and most that were written for `gym`, draw from them."""
+    random.seed(seed)
+    np.random.seed(seed)
 
 
 def usable_cores() -> int:

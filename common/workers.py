@@ -4,6 +4,7 @@ Gymnasium's `AsyncVectorEnv` has a process and a message for every environment, 
 environment's step.
 """
 
+import atexit
 import contextlib
 import itertools
 import multiprocessing
@@ -23,6 +24,7 @@ from acktr.errors import InputError
 
 _START_SECONDS = 60  # added to the first wait, for the imports
 _CLOSE_SECONDS = 2
+_ARRAYS = Step._fields.index("idle")  # the fields of a step that a worker fills
 
 
 class WorkerEnvironments(Environments):
@@ -38,6 +40,7 @@ class WorkerEnvironments(Environments):
             ) from error
         edges = np.linspace(0, self.count, min(self.count, usable_cores()) + 1).astype(int).tolist()
         self._workers = [_Worker(recipe, seeds, slice(*share)) for share in itertools.pairwise(edges)]
+        atexit.register(self.close)  # multiprocessing would wait for ever, as workers outlast its SIGTERM
 
     def reset(self) -> np.ndarray:
         return np.concatenate(self._gather(self._timeout + _START_SECONDS))
@@ -45,10 +48,12 @@ class WorkerEnvironments(Environments):
     def step(self, actions: np.ndarray) -> Step:
         for worker in self._workers:
             worker.send(actions[worker.share])
-        fields = zip(*(step[:-1] for step in self._gather(self._timeout)), strict=True)
-        return Step(*map(np.concatenate, fields))
+        fields = zip(*(step[:_ARRAYS] for step in self._gather(self._timeout)), strict=True)
+        arrays: list[Any] = [np.concatenate(shares) for shares in fields]
+        return Step(*arrays)
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         for worker in self._workers:
             worker.pipe.close()
         for worker in self._workers:
@@ -105,7 +110,8 @@ class _Worker:
 def _serve(recipe: bytes, seeds: Sequence[int], pipe: Connection, busy: Any) -> None:
     """Resets, then answers each batch of actions with a step. A failure is answered with its cause."""
     for number in (signal.SIGINT, signal.SIGTERM):  # sent to a whole job, they are the trainer's to act on
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)  # SIG_IGN would pass to an environment's own processes
+    multiprocessing.current_process().daemon = False  # so that an environment may have some
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
         try:

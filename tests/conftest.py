@@ -1,11 +1,17 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# Many tests resume a run, and so compile the same graphs again.
+os.environ["TF_XLA_FLAGS"] = f"--tf_xla_persistent_cache_directory={tempfile.mkdtemp()}"
 
 import pytest
 import tensorflow as tf
 from hypothesis import settings
 
+atexit.register(shutil.rmtree, os.environ["TF_XLA_FLAGS"].partition("=")[2])
 # Two logical devices for the replica tests. This must come before any op runs.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2

@@ -33,3 +33,4 @@ class NewForm(OldForm):
 
 gym.register("OldForm-v0", "old_gym_envs:OldForm", max_episode_steps=4)
 gym.register("NewForm-v0", NewForm, max_episode_steps=4)
+gym.register("Lake-v0", "gym.envs.toy_text:FrozenLakeEnv", kwargs={"map_name": "8x8"})

@@ -74,6 +74,14 @@ def test_learn_returns_a_model_that_steps_saves_and_loads():
         np.testing.assert_array_equal(loaded.value(observations), values)
 
 
+def test_a_vec_envs_own_monitor_gives_the_scores():
+    class Monitored(VecEnv):
+        def step(self, actions):
+            return *super().step(actions)[:3], [{"episode": {"r": 21.0, "l": 9}}] * self.num_envs
+
+    assert ACKTR(Monitored()).evaluate(3) == [21] * 3
+
+
 def test_a_baselines_command_line_learns_and_logs():
     command = "--alg=acktr --env CartPole-v1 --num_timesteps=6.01e4 --num_env 8 --seed=1 --log_path=logs"
     assert main(["train", *command.split(), "--save_path=models/final", "--save_interval=200"]) == 0

@@ -6,6 +6,9 @@ import json
 import multiprocessing
 import os
 import shutil
+import signal
+import threading
+import time
 import zipfile
 from pathlib import Path
 
@@ -23,6 +26,7 @@ from acktr.errors import InputError, TrainingError
 from acktr.runner import Runner
 from acktr.runs import archive
 from acktr.runs.folder import RunFolder
+from acktr.runs.signals import Signals
 from acktr.runs.snapshot import Snapshot
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -250,3 +254,29 @@ def test_foreign_damaged_oversized_and_newer_files_are_refused(run):
     for name, reason in reasons.items():
         with pytest.raises(InputError, match=reason):
             ACKTR.load(name)
+
+
+@pytest.mark.parametrize(
+    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_ends_even_a_hung_environment_and_saves(number, raised):
+    class Hangs(toy_envs.Counter):
+        def step(self, action):
+            threading.Timer(0.05, os.kill, (os.getpid(), number)).start()
+            time.sleep(600)
+
+    before = signal.getsignal(number)
+    with pytest.raises(raised):
+        ACKTR(Hangs).learn(out="run")
+    assert Path("run/summary.json").exists()
+    assert signal.getsignal(number) == before
+
+
+def test_a_signal_waits_for_the_update_to_end():
+    done = []
+    with pytest.raises(SystemExit, match="143"), Signals() as signals:
+        signal.raise_signal(signal.SIGTERM)
+        done.append("update")
+        with signals.allowed():
+            done.append("rollout")
+    assert done == ["update"]

@@ -1,5 +1,7 @@
 """The user's own environments and networks are learned, and survive resuming, loading, scoring and export."""
 
+import ctypes.util
+import dataclasses
 import json
 import shutil
 import subprocess
@@ -107,6 +109,7 @@ def test_an_export_keeps_the_normalisers_precision():
     assert_exports_act_as_the_agent(agent)
 
 
+@pytest.mark.skipif(sys.platform == "linux" and not ctypes.util.find_library("EGL"), reason="needs libegl1")
 def test_a_robot_is_trained_in_its_folder_and_used_from_another(monkeypatch, capsys):
     shutil.copytree(Path(__file__).parent / "user_project", "project")
     Path("other").mkdir()
@@ -170,9 +173,10 @@ def test_gyms_own_environments_are_reached_by_their_prefix():
     import gym as old
 
     env = Task("gym:CartPole-v1").make_env()
-    assert isinstance(env.unwrapped._env, old.Env)
+    assert isinstance(env.unwrapped.adapted, old.Env)
     env.reset(seed=0)
     assert env.step(0)[1:4] == (1, False, False)
+    assert Task("old_gym_envs:Lake-v0").observations.parts[0].classes == (64,)
     assert Task(old.make("CartPole-v1")).actions.classes == (2,)
 
 
@@ -229,3 +233,64 @@ def test_predict_warns_that_it_has_no_memory():
     agent = ACKTR(toy_envs.Recall, recurrent="gru")
     with pytest.warns(RunWarning, match=r"needs actor\(\)"):
         assert agent.predict([255]) == agent.actor()([255])
+
+
+def test_a_re_registered_id_is_not_loaded_as_the_stock_task():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(
+            gym.registry, "CartPole-v1", dataclasses.replace(gym.spec("CartPole-v1"), max_episode_steps=5)
+        )
+        ACKTR("CartPole-v1").save("agent.zip")
+        assert ACKTR.load("agent.zip").evaluate(2) == [5, 5]
+    with pytest.raises(InputError, match=r"was registered as .*5.* but is now .*500"):
+        ACKTR.load("agent.zip").evaluate()
+    assert min(ACKTR.load("agent.zip", "CartPole-v1").evaluate(2)) > 5
+
+
+def test_arguments_and_wrappers_come_back_as_they_were_given():
+    arguments = {"map_name": None, "desc": ("SF", "FG"), "is_slippery": False}
+    agent = ACKTR("FrozenLake-v1", env_kwargs=arguments, wrappers=["RecordEpisodeStatistics"], frame_stack=2)
+    agent.learn(0, out="run")
+    for loaded in (ACKTR.load("run"), ACKTR(**config.read_config(Path("run/config.toml")))):
+        assert loaded.make_env().unwrapped.spec.kwargs == arguments
+    changed = ACKTR.load("run", env_kwargs={"is_slippery": True})
+    assert changed.make_env().unwrapped.spec.kwargs == arguments | {"is_slippery": True}
+    ready = agent.make_env()
+    assert ACKTR.load("run", ready).make_env() is ready
+    with pytest.raises(InputError, match=r"env_kwargs\.desc must be a plain value"):
+        ACKTR("FrozenLake-v1", env_kwargs={"desc": np.zeros(2)})
+
+
+def test_the_runs_own_module_wins_over_one_of_the_same_name(monkeypatch):
+    for folder, length in (("mine", 2), ("other", 5)):
+        Path(folder).mkdir()
+        Path(folder, "twin.py").write_text(f"import toy_envs\ndef make(): return toy_envs.Counter({length})")
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    monkeypatch.chdir("mine")
+    ACKTR("twin:make").save("../agent.zip")
+    del sys.modules["twin"]
+    monkeypatch.chdir("../other")
+    assert ACKTR.load("../agent.zip").evaluate(1) == [6]
+
+
+def test_what_would_go_wrong_silently_is_refused():
+    import keras
+    import old_gym_envs
+
+    one = old_gym_envs.OldForm()
+    with pytest.raises(InputError, match="same environment each time"):
+        ACKTR(lambda: one).evaluate()
+    with pytest.raises(InputError, match="same Keras layers"):
+        ACKTR(toy_envs.Echo, network=keras.Sequential([keras.layers.Dense(2)]))
+    with pytest.warns(RunWarning, match="statistics are not saved"):
+        ACKTR("CartPole-v1", wrappers=["NormalizeObservation"])
+
+
+def test_an_environment_that_uses_the_global_generator_follows_the_seed():
+    class Global(toy_envs.Counter):
+        def step(self, action):
+            return self.state, np.random.random(), True, False, {}
+
+    agent, before = ACKTR(Global), np.random.get_state()[1].copy()
+    assert agent.evaluate(3) == agent.evaluate(3) != agent.evaluate(3, seed=1)
+    np.testing.assert_array_equal(np.random.get_state()[1], before)

@@ -3,7 +3,6 @@
 import math
 import os
 import secrets
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +45,6 @@ def learn(
     *,
     log_path: PathLike | None = None,
     acktr_settings: dict[str, Any] | None = None,
-    should_stop: Callable[[], bool] = bool,
     **network_kwargs: Any,
 ) -> "Model":
     """Baselines' recipe, with its arguments. `nprocs` is unused, as it is there.
@@ -54,7 +52,6 @@ def learn(
     Args:
         log_path: the run folder, which baselines takes from its global logger. By default `OPENAI_LOGDIR`.
         acktr_settings: fields of `acktr.config.Settings`, which override the recipe.
-        should_stop: as for `ACKTR.learn`.
     """
     for name, value in {"vf_fisher_coef": vf_fisher_coef, "kfac_clip": kfac_clip}.items():
         require_range(name, value, above=0)
@@ -98,7 +95,7 @@ def learn(
     batch = agent.settings.batch_size
     try:
         if steps := int(total_timesteps) // batch * batch:
-            agent.learn(steps, out=out, callback=save_now_and_then, verbose=True, should_stop=should_stop)
+            agent.learn(steps, out=out, callback=save_now_and_then, verbose=True)
     finally:
         agent.close()
     return Model(agent, env, network)

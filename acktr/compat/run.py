@@ -1,10 +1,10 @@
 """The command line of `python -m baselines.run --alg=acktr`."""
 
 import inspect
+import itertools
 import numbers
 import os
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ _REFUSED = {
 _PATHS = ("env", "save_path", "log_path", "load_path")
 
 
-def run(arguments: Sequence[str], should_stop: Callable[[], bool]) -> None:
+def run(arguments: Sequence[str]) -> None:
     flags = _parse(arguments)
     if (algorithm := flags.pop("alg")) != "acktr":
         raise InputError(f"--alg={algorithm} is not supported: this is ACKTR.")
@@ -65,7 +65,6 @@ def run(arguments: Sequence[str], should_stop: Callable[[], bool]) -> None:
             env=env,
             log_path=out or fresh,
             acktr_settings=settings,
-            should_stop=should_stop,
             **defaults | flags,
         )
     finally:
@@ -73,9 +72,9 @@ def run(arguments: Sequence[str], should_stop: Callable[[], bool]) -> None:
             fresh.rmdir()
     if save_path:
         model.save(save_path)
-    while watch and not should_stop():
-        [score] = model.agent.play(seed=model.agent.steps + os.getpid(), deterministic=False)
-        print(f"episode_rew={score}", file=sys.stdout, flush=True)
+    for episode in itertools.count() if watch else ():
+        [score] = model.agent.play(seed=episode, deterministic=False)
+        print(f"episode_rew={score}", flush=True)
 
 
 def _parse(arguments: Sequence[str]) -> dict[str, Any]:
@@ -87,7 +86,7 @@ def _parse(arguments: Sequence[str]) -> dict[str, Any]:
     while words:
         flag, equals, text = words.pop(0).partition("=")
         name = flag.removeprefix("--")
-        if name == flag or name in ("acktr_settings", "should_stop"):
+        if name == flag or name == "acktr_settings":
             raise InputError(
                 f"Unexpected argument {flag}. With --alg, the flags are those of OpenAI baselines."
             )

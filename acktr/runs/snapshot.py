@@ -25,6 +25,7 @@ class Snapshot:
     arrays: Mapping[str, np.ndarray]
     progress: Progress = field(default_factory=Progress)
     env: str | None = None  # its id or import path
+    registration: str | None = None  # what a bare id stood for
     folder: str | None = None  # where the user's modules and files were
     masked: bool = False  # whether the environment has given action masks
     score: float | None = None  # what made it a run's best
@@ -48,7 +49,7 @@ class Snapshot:
             except InputError as error:
                 raise InputError(f"{path} is of a newer acktr, or was edited: {error}") from None
             spaces = Observations.from_json(header["observations"]), Actions.from_json(header["actions"])
-            plain = {key: header[key] for key in ("env", "folder", "masked", "score")}
+            plain = {key: header[key] for key in ("env", "registration", "folder", "masked", "score")}
             return cls(settings, *spaces, arrays, progress, **plain)
 
     def named(self, prefix: str) -> dict[str, np.ndarray]:

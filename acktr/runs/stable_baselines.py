@@ -141,7 +141,10 @@ def _activation(printed: str) -> str:
 
 def _space(fields: dict[str, Any], is_image: bool = False, exact: bool = False) -> spaces.Space[Any]:
     """From the readable attributes, whose arrays are NumPy's printed form: abridged past 1,000 entries."""
-    kind, shape = fields[":type:"].split(".")[-1].strip("'>"), tuple(fields.get("shape") or ())
+    kind, shape = (
+        fields[":type:"].split(".")[-1].strip("'>"),
+        tuple(fields.get("shape") or fields.get("_shape") or ()),
+    )
 
     def numbers(key: str) -> np.ndarray:
         values = np.array([float(n) for n in re.findall(r"-?(?:inf|\d+\.?\d*(?:e[-+]\d+)?)", fields[key])])
