@@ -124,7 +124,8 @@ def as_tuples(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
 
 
-def categories_of(space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> dict[str, Any]:
+def categories_of(space: Any) -> dict[str, Any]:
+    """Of a Discrete or MultiDiscrete space."""
     classes = space.n if isinstance(space, spaces.Discrete) else space.nvec
     return {"classes": tuple(np.ravel(classes).tolist()), "starts": tuple(np.ravel(space.start).tolist())}
 
