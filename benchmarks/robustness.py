@@ -54,7 +54,7 @@ def soak(out: Path) -> list[bool]:
     print(f"Of {KILLS} kills, {early} came in start-up and {in_saves} left a half-written file.")
     return [
         verdict("Soak: resumes that failed or complained", failures, most=0),
-        verdict(f"Soak: the logs have each update once, to step {total:,}", unbroken and in_order, least=1),
+        verdict(f"Soak: the logs have each update once, to step {total:,}", bool(unbroken and in_order), least=1),
     ]
 
 
