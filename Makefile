@@ -1,6 +1,9 @@
 # Every target sets up what it needs in .venv. PYTHON must be 3.11 to 3.13.
 PYTHON ?= python3
 BIN := .venv/bin
+# Compiling only the modules that get imported shortens the set-up.
+INSTALL := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-oldest
 
@@ -30,10 +33,10 @@ test-oldest: .venv/created
 
 .venv/mujoco: .venv/created pyproject.toml
 	@echo "Installing TensorFlow and MuJoCo into .venv. This takes a few minutes, once."
-	$(BIN)/pip install --quiet -e ".[mujoco]"
+	$(INSTALL) -e ".[mujoco]"
 	touch $@
 
 .venv/dev: .venv/created pyproject.toml
 	@echo "Installing all extras and the test tools into .venv. This takes a few minutes, once."
-	$(BIN)/pip install --quiet -e ".[all]" --group test --group lint
+	$(INSTALL) -e ".[all]" --group test --group lint
 	touch $@

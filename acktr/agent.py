@@ -17,6 +17,7 @@ import numpy as np
 from acktr import config, evaluation, fitting, runtime
 from acktr.acting import Actor
 from acktr.common.normalizers import RunningMoments
+from acktr.common.stopwatch import Stopwatch
 from acktr.common.task import EnvLike, Task
 from acktr.errors import InputError, RunWarning, require_range
 from acktr.runner import Runner
@@ -118,6 +119,7 @@ class ACKTR:
                 {key: weights.value(f"returns/{key}", (), a.copy) for key, a in fresh}
             )
         self._prediction_rng = np.random.default_rng(seeds(start.settings, Stream.PREDICTION, self.steps))
+        self._stopwatch = Stopwatch()
         self._runner: Runner | None = None
         self._learner: Learner | None = None
         self._home: Path | None = None  # the run folder that `learn` may continue
@@ -131,6 +133,11 @@ class ACKTR:
     def steps(self) -> int:
         """Transitions trained on so far."""
         return self._progress.steps
+
+    @property
+    def timings(self) -> dict[str, float]:
+        """The seconds that `learn` has spent in each phase, in this process."""
+        return dict(self._stopwatch.seconds)
 
     def learn(
         self,
@@ -157,10 +164,11 @@ class ACKTR:
         if folder and not continues:
             folder.require_unused()
         task = self._require_task()
+        self._stopwatch.restart()
         if more:
             self._settings = dataclasses.replace(self._settings, steps=self.steps + more)
             runner, learner = self._start(task)
-        backend = task.choose_backend(self._settings.backend)
+        backend = task.choose_backend(self._settings.backend, self._settings.num_envs)
 
         with Signals() as signals, contextlib.ExitStack() as stack:
             # After a failure the environments are of no use, and the user may step their own instance.
@@ -175,7 +183,14 @@ class ACKTR:
                 self._announce(backend, folder)
                 reporters.append(stack.enter_context(Display(self._settings.steps)))
             updates = train(
-                self._policy, runner, learner, self._settings, self._progress, self._evaluate_now, signals
+                self._policy,
+                runner,
+                learner,
+                self._settings,
+                self._progress,
+                self._evaluate_now,
+                signals,
+                self._stopwatch,
             )
             for metrics, episodes in stack.enter_context(contextlib.closing(updates)):
                 for reporter in reporters:
@@ -279,7 +294,7 @@ class ACKTR:
     def _adopt(self, task: Task) -> None:
         """What the stored settings asked of another environment, or of another machine, gives way."""
         settings = self._settings
-        backend = settings.backend if settings.backend in task.backends() else "auto"
+        backend = settings.backend if settings.backend in task.backends(settings.num_envs) else "auto"
         possible = dataclasses.replace(
             settings, backend=backend, eval_every=0 if task.fixed_count else settings.eval_every
         )

@@ -138,6 +138,7 @@ def _add_training(train: _Parser) -> None:
         "--init-from", type=Path, metavar="PATH", help="start a new run with this agent's weights"
     )
     train.add_argument("--max-hours", type=number, metavar="X", help="save and stop after this long")
+    train.add_argument("--profile", action="store_true", help="at the end, show where the time went")
     train.add_argument(
         "--config", type=Path, metavar="FILE", dest="config_file", help="settings in TOML; flags win"
     )

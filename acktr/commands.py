@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from acktr import config
+from acktr.common.stopwatch import PHASES
 from acktr.errors import InputError, require_range
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ def train(
     config_file: Path | None,
     init_from: Path | None,
     max_hours: float | None,
+    profile: bool,
     **flags: Any,
 ) -> None:
     require_range("max_hours", max_hours, above=0)
@@ -65,11 +67,11 @@ def train(
             callback=lambda _: deadline is None or time.monotonic() < deadline,
         )
     except (KeyboardInterrupt, SystemExit):
-        _conclude(agent, out)
+        _conclude(agent, out, profile)
         raise
     finally:
         agent.close()
-    _conclude(agent, out)
+    _conclude(agent, out, profile)
 
 
 def train_as_baselines(arguments: Sequence[str]) -> None:
@@ -164,7 +166,10 @@ def _resumed(out: Path, env: str | None, other_env: str | None, flags: dict[str,
     return agent
 
 
-def _conclude(agent: ACKTR, out: Path) -> None:
+def _conclude(agent: ACKTR, out: Path, profile: bool) -> None:
+    if profile and (total := sum(agent.timings.values())):
+        for phase, seconds in agent.timings.items():
+            print(f"{phase:14}{seconds:8.1f} s {seconds / total:4.0%}  {PHASES[phase]}")
     folder = shlex.quote(str(out))
     if agent.steps < agent.settings.steps:
         print(f"Stopped at step {agent.steps:,}. To continue: acktr train --resume {folder}")

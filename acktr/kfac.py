@@ -63,6 +63,7 @@ class KfacOptimizer(tf.Module):
         cold_steps: start with this many steps of momentum SGD, at `cold_learning_rate` if that is given,
             on gradients clipped to `cold_max_norm`.
         jit_compile: compile with XLA. It speeds up small dense networks, and slows CPU convolutions.
+        check: on the first batch, verify that the layers that were found reproduce the gradient.
         seed: for the sampled estimation modes and the subsample.
     """
 
@@ -92,6 +93,7 @@ class KfacOptimizer(tf.Module):
         cold_learning_rate: float | None = None,
         cold_max_norm: float = 0.5,
         jit_compile: bool = False,
+        check: bool = True,
         seed: int = 0,
     ) -> None:
         super().__init__()
@@ -124,7 +126,7 @@ class KfacOptimizer(tf.Module):
             lag=decomposition_lag,
         )
         self._observer = observer = Observer(
-            loss_fn, self._recipe, estimation_mode, subsample, seed, measure_kl
+            loss_fn, self._recipe, estimation_mode, subsample, seed, measure_kl, check
         )
 
         # XLA cannot call out to the queue, so only the graphs on either side of it are compiled.
@@ -162,6 +164,12 @@ class KfacOptimizer(tf.Module):
         """Whether the latest statistics were. Steps are skipped while they are not."""
         self._require_built()
         return self._fisher.last_update_finite
+
+    @property
+    def seconds_waited(self) -> float:
+        """For background decompositions that were late. If it grows, raise `decomposition_lag`."""
+        queues = self._fisher.queues if hasattr(self, "_fisher") else []
+        return sum(queue.worker.seconds_waited for queue in queues)
 
     @_as_written
     def step(self, *batch: Any) -> StepInfo:
@@ -216,6 +224,11 @@ class KfacOptimizer(tf.Module):
         self._require_built()
         self._calls.gave_statistics = True
         replicas.once(lambda total, _: self._average(total), statistics)
+
+    @_as_written
+    def decompose(self) -> None:
+        """Starts and installs the decompositions that are due. Whatever needs them does this unasked."""
+        self._prepare(require_statistics=False)
 
     @_as_written
     def multiply(self, vectors: Sequence[Any], power: float = -1) -> Vectors:

@@ -1,13 +1,17 @@
 """One ACKTR update: the actor's and the critic's losses, and their K-FAC steps."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from acktr.config import LOG_STD_LIMITS, Settings
+from acktr import runtime
+from acktr.common.stopwatch import Stopwatch
+from acktr.config import LOG_STD_LIMITS, NETWORKS, Settings
 from acktr.curvature.layers import KINDS
 from acktr.curvature.tracing import GraphFunction
 from acktr.distributions import Distribution, Gaussian
@@ -20,6 +24,7 @@ __all__: list[str] = []
 
 _CHUNK = 160  # transitions per backward pass of a large network, which bounds the activations' memory
 _KL_SAMPLE = 64  # transitions on which a large network's KL is measured for the logs
+_XLA_PAYS_AFTER = 200  # updates
 _BLOCKS = {
     "diagonal": dict.fromkeys(("dense", "conv", "depthwise", "bias"), "diagonal"),
     "none": dict.fromkeys(KINDS, "identity"),
@@ -80,6 +85,9 @@ class Learner:
         self._policy, self._settings, self._weighted, self._stored = policy, settings, weighted, stored
         self._joint, self._built = settings.shared_trunk or settings.joint_update, False
         per_row = settings.rollout_steps if policy.state_size else 1
+        # Without convolutions, XLA and the graph optimizer win back their time only on a cell, in a long run.
+        long_run = settings.steps > _XLA_PAYS_AFTER * settings.batch_size
+        compiled = policy.is_mlp and bool(policy.state_size) and long_run
         common: dict[str, Any] = {
             "damping": settings.damping,
             "factored_damping": settings.factored_damping,
@@ -90,7 +98,9 @@ class Learner:
             "decomposition_lag": None if settings.background_decomposition else 0,
             "cold_steps": settings.cold_steps,
             "cold_max_norm": settings.cold_max_norm,
-            "compile": policy.is_mlp,
+            "in_chunks": not policy.is_mlp,
+            "jit_compile": compiled,
+            "check": settings.network not in NETWORKS,  # the tests check ours
             "seed": seed,
         }
         self._actor = _Trainable(
@@ -114,16 +124,29 @@ class Learner:
                 **common,
             )
         self._trainables = {"actor": self._actor} | ({"critic": self._critic} if self._critic else {})
-        self._update = GraphFunction(self._update_graph)
+        plain = policy.is_mlp and not compiled
+        self._graph_options = runtime.without_graph_optimizer if plain else contextlib.nullcontext
+        self._statistics = GraphFunction(lambda batch: self._actor.optimizer.update_statistics(batch))
+        self._step = GraphFunction(self._step_actor)
+        self._critic_thread = futures.ThreadPoolExecutor(1, "acktr-critic")
 
-    def update(self, rollout: Rollout, max_kl: float, learning_rate: float) -> UpdateReport:
-        batch = self._batch(rollout)
-        if not self._built:
-            self._build(batch)
+    def update(
+        self, rollout: Rollout, max_kl: float, learning_rate: float, stopwatch: Stopwatch
+    ) -> UpdateReport:
+        """A separate critic is fitted meanwhile, on a thread of its own."""
+        batch = tf.nest.map_structure(lambda a: None if a is None else tf.constant(a), self._batch(rollout))
+        critics_batch = batch._replace(masks=None)  # they may appear mid-run, and it is traced only once
         try:
-            *figures, actor, critic = (
-                self._update(batch, np.array([max_kl, learning_rate], np.float32)).numpy().tolist()
-            )
+            with self._graph_options():
+                if not self._built:
+                    self._build(batch, critics_batch)
+                fits = [self._critic_thread.submit(self._fit, critics_batch)] if self._critic else []
+                try:
+                    *figures, actor = self._update_actor(batch, [max_kl, learning_rate], stopwatch)
+                finally:
+                    futures.wait(fits)
+                critic = max((fit.result() for fit in fits), default=0)
+                stopwatch.lap("waiting")
         except tf.errors.OpError as error:
             raise TrainingError(f"The update failed in TensorFlow: {error.message.strip()}") from error
         causes = {"actor": _SKIP_CAUSES[int(actor)], "critic": _SKIP_CAUSES[int(critic)]}
@@ -134,13 +157,15 @@ class Learner:
         """Factors, eigenbases, pending decompositions, momentum and counters."""
         return {name: v.numpy() for name, v in self._state().items()} if self._built else self._stored
 
-    def _build(self, batch: Batch) -> None:
+    def _build(self, batch: Batch, critics_batch: Batch) -> None:
         for trainable in self._trainables.values():
             trainable.optimizer.build(batch)  # here, so that its check stays out of the graph
         for name, variable in self._state().items() if self._stored else ():
             if name not in self._stored or self._stored[name].shape != variable.shape:
                 raise InputError(f"The checkpoint's {name} does not fit the network. Use init_from instead.")
             variable.assign(self._stored[name])
+        if self._critic:  # tracing is not safe on two threads at once
+            self._fit = GraphFunction(self._fit_critic).trace(critics_batch)
         self._built, self._stored = True, {}
 
     def _state(self) -> dict[str, tf.Variable]:
@@ -192,27 +217,46 @@ class Learner:
         outputs = self._policy.heads(batch.inputs, batch.history)[0] if outputs is None else outputs
         return self._policy.distribution(outputs, batch.masks, weights=batch.weights)
 
-    def _update_graph(self, batch: Batch, schedule: tf.Tensor) -> tf.Tensor:
-        """The whole update, as a single TensorFlow call."""
+    def _update_actor(self, batch: Batch, schedule: Sequence[float], stopwatch: Stopwatch) -> list[float]:
+        optimizer = self._actor.optimizer
+        stopwatch.lap("other")
+        self._statistics(batch)
+        stopwatch.lap("statistics")
+        gradients, logged = self._actor.gradients(batch)
+        stopwatch.lap("gradient")
+        waited = optimizer.seconds_waited
+        optimizer.decompose()
+        stopwatch.lap("decomposition", {"waiting": optimizer.seconds_waited - waited})
+        figures = self._step(batch, gradients, tf.constant(schedule, tf.float32))
+        stopwatch.lap("step")
+        return [*map(float, logged), *figures.numpy().tolist()]
+
+    def _step_actor(self, batch: Batch, gradients: list[tf.Tensor], schedule: tf.Tensor) -> tf.Tensor:
         policy, settings, actor = self._policy, self._settings, self._actor
         sample = batch.rows(np.s_[:: 1 if policy.is_mlp else max(1, batch.transitions // _KL_SAMPLE)])
-        before = self._distribution(sample)
+        optimizer_measures = settings.measure_kl and not self._joint  # this very KL
+        before = None if optimizer_measures else self._distribution(sample)
 
         actor.optimizer.max_kl, actor.optimizer.learning_rate = tf.unstack(schedule)
-        actor.optimizer.update_statistics(batch)
         # Exploration would collapse if the log-std took its whole natural gradient.
-        info, logged = actor.descend(batch, slowed=policy.log_std, rate=settings.log_std_rate)
+        info = actor.descend(batch, gradients, slowed=policy.log_std, rate=settings.log_std_rate)
         if policy.log_std is not None:  # beyond these, float32 can no longer tell the noise from the mean
             policy.log_std.assign(tf.clip_by_value(policy.log_std, *LOG_STD_LIMITS))
-        kl, critic_skip = info.kl, tf.constant(0.0)
-        if self._joint or not settings.measure_kl:  # else the optimizer has measured this very KL
-            kl = before.average(before.kl(self._distribution(sample)))
+        kl = info.kl if before is None else before.average(before.kl(self._distribution(sample)))
+        return tf.stack([kl, info.vFv, info.scale, actor.skip_cause(info)])
 
-        if self._critic:
-            self._critic.optimizer.update_statistics(batch)
-            for _ in range(settings.critic_steps):
-                critic_skip = tf.maximum(critic_skip, self._critic.skip_cause(self._critic.descend(batch)[0]))
-        return tf.stack([*logged, kl, info.vFv, info.scale, actor.skip_cause(info), critic_skip])
+    def _fit_critic(self, batch: Batch) -> tf.Tensor:
+        """Returns the gravest cause of a skipped step."""
+        critic = self._critic
+        assert critic is not None
+
+        def step(done: tf.Tensor, cause: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            info = critic.descend(batch, critic.gradients(batch)[0])
+            return done + 1, tf.maximum(cause, critic.skip_cause(info))
+
+        critic.optimizer.update_statistics(batch)
+        steps = self._settings.critic_steps
+        return tf.while_loop(lambda done, _: done < steps, step, (0, 0.0), parallel_iterations=1)[1]
 
 
 class _Trainable:
@@ -223,22 +267,22 @@ class _Trainable:
         objective: Callable[[Batch], Objective],
         variables: Sequence[Any],
         series: bool,
-        compile: bool,
+        in_chunks: bool,
+        jit_compile: bool,
         **options: Any,
     ) -> None:
         self._objective, self._variables = objective, list(variables)
         cells = [(v, "series_long") for v in variables if series and v.name.endswith("_state/kernel:0")]
         self.optimizer = KfacOptimizer(
-            lambda batch: objective(batch)[:2], variables, blocks=cells, jit_compile=compile, **options
+            lambda batch: objective(batch)[:2], variables, blocks=cells, jit_compile=jit_compile, **options
         )
-        self._gradients = GraphFunction(self._evaluate if compile else self._evaluate_in_chunks, compile)
+        self.gradients = GraphFunction(self._evaluate_in_chunks if in_chunks else self._evaluate, jit_compile)
 
     def descend(
-        self, batch: Batch, slowed: tf.Variable | None = None, rate: float = 1
-    ) -> tuple[StepInfo, list[tf.Tensor]]:
-        gradients, logged = self._gradients(batch)
+        self, batch: Batch, gradients: Sequence[tf.Tensor], slowed: tf.Variable | None = None, rate: float = 1
+    ) -> StepInfo:
         pairs = [(rate * g if v is slowed else g, v) for g, v in zip(gradients, self._variables, strict=True)]
-        return self.optimizer.apply_gradients(pairs), logged
+        return self.optimizer.apply_gradients(pairs, (batch,))
 
     def skip_cause(self, info: StepInfo) -> tf.Tensor:
         """An index into `_SKIP_CAUSES`."""

@@ -108,7 +108,7 @@ class ActorCritic:
     ) -> None:
         self.observations, self.actions, self.variables = observations, actions, weights.named
         self.masked = False  # whether it has been trained under action masks
-        self.is_mlp = settings.network == "mlp"  # and so acts in NumPy, and learns under XLA
+        self.is_mlp = settings.network == "mlp"  # and so acts in NumPy
         self.moments = {
             part.name: _moments(weights, part)
             for part in observations.parts

@@ -53,14 +53,12 @@ class Cell:
 
         def gate(index: int, bias: float = 0) -> Any:
             columns = slice(index * n, (index + 1) * n)
-            return 0.5 + 0.5 * tanh(
-                0.5 * (from_input[:, columns] + from_state[:, columns] + bias)
-            )  # a sigmoid
+            total = from_input[:, columns] + from_state[:, columns] + bias
+            return 0.5 + 0.5 * tanh(0.5 * total)  # a sigmoid
 
         if self._is_lstm:
-            c = gate(0, bias=1) * state[:, n:] + gate(1) * tanh(
-                from_input[:, 3 * n :] + from_state[:, 3 * n :]
-            )
+            candidate = tanh(from_input[:, 3 * n :] + from_state[:, 3 * n :])
+            c = gate(0, bias=1) * state[:, n:] + gate(1) * candidate
             return ops.concat([gate(2) * tanh(c), c], 1)
         kept = gate(0)
         return kept * state + (1 - kept) * tanh(from_input[:, 2 * n :] + gate(1) * from_state[:, 2 * n :])

@@ -9,6 +9,7 @@ import numpy as np
 from acktr.common.episodes import Episode, EpisodeTracker
 from acktr.common.normalizers import RewardScaler, RunningMoments
 from acktr.common.returns import generalized_advantages
+from acktr.common.stopwatch import Stopwatch
 from acktr.common.vector import Environments, checked, require_finite
 from acktr.config import Settings
 
@@ -49,7 +50,7 @@ class Runner:
         self._state, self._starts = policy.blank_state(environments.count), np.ones(environments.count, bool)
         self.steps_in_rollout = 0
 
-    def collect(self, rng: np.random.Generator) -> Rollout:
+    def collect(self, rng: np.random.Generator, stopwatch: Stopwatch) -> Rollout:
         """Steps every environment `rollout_steps` times, with the weights and the normalisers frozen."""
         policy, settings, environments = self._policy, self._settings, self.environments
         behaviour, first_state, self.steps_in_rollout = policy.behaviour(), self._state, 0
@@ -70,7 +71,11 @@ class Runner:
             action, value, state = behaviour.act(
                 policy.prepare(observations[t]), self._state, rng, environments.masks
             )
-            step = checked(environments.step(policy.actions.decode(action)))
+            decoded = policy.actions.decode(action)
+            stopwatch.lap("acting")
+            step = environments.step(decoded)
+            stopwatch.lap("environments")
+            checked(step)
             self.steps_in_rollout += environments.count
             actions.append(action)
             values.append(value)

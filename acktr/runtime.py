@@ -1,9 +1,12 @@
 """Loads TensorFlow quietly, and set up for training."""
 
+import contextlib
+import gc
 import importlib
 import os
 import platform
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -19,9 +22,34 @@ def load_tensorflow() -> None:
     # The C++ libraries write some notices before they read the log level.
     standard_error = os.dup(2)
     try:
-        with Path(os.devnull).open("w") as nowhere:
+        with Path(os.devnull).open("w") as nowhere, _without_collections():
             os.dup2(nowhere.fileno(), 2)
             importlib.import_module("tensorflow")
     finally:
         os.dup2(standard_error, 2)
         os.close(standard_error)
+
+
+@contextlib.contextmanager
+def without_graph_optimizer() -> Iterator[None]:
+    """TensorFlow has only a switch for the whole process, which it reads at each call."""
+    import tensorflow as tf
+
+    before = tf.config.optimizer.get_experimental_options().get("disable_meta_optimizer", False)
+    tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})
+    try:
+        yield
+    finally:
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": before})
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """An import makes many lasting objects, which the collector would search again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from acktr.common.episodes import Episode
 from acktr.common.returns import explained_variance
+from acktr.common.stopwatch import Stopwatch
 from acktr.common.vector import EnvironmentFault
 from acktr.config import Settings
 from acktr.errors import TrainingError
@@ -39,6 +40,7 @@ def train(
     progress: Progress,
     evaluate: Callable[[], float],
     signals: Signals,
+    stopwatch: Stopwatch,
 ) -> Generator[tuple[Metrics, list[Episode]], None, None]:
     """Alternates rollouts and updates until `progress` reaches `settings.steps`, and yields after each."""
     started, skips = time.perf_counter() - progress.seconds, 0
@@ -56,13 +58,15 @@ def train(
     # NumPy's products are too small to gain from threads, which would only fight the environments' own.
     with threadpool_limits(1, "blas"):
         while progress.steps < settings.steps:
+            stopwatch.lap("other")
             rng = np.random.default_rng(seeds(settings, Stream.ACTIONS, progress.updates))
             with waiting(lambda: progress.steps + runner.steps_in_rollout):
-                rollout = runner.collect(rng)
+                rollout = runner.collect(rng, stopwatch)
             before = progress.steps
             max_kl, rate = kl_bound(settings, before), learning_rate(settings, before)
-            report = learner.update(rollout, max_kl, rate)
+            report = learner.update(rollout, max_kl, rate, stopwatch)
             policy.adapt(rollout.observations)
+            stopwatch.warmed_up()
 
             progress.steps += int(rollout.valid.sum())
             progress.updates += 1

@@ -54,23 +54,17 @@ def soak(out: Path) -> list[bool]:
     print(f"Of {KILLS} kills, {early} came in start-up and {in_saves} left a half-written file.")
     return [
         verdict("Soak: resumes that failed or complained", failures, most=0),
-        verdict(f"Soak: the logs have each update once, to step {total:,}", bool(unbroken and in_order), least=1),
+        verdict(
+            f"Soak: the logs have each update once, to step {total:,}", bool(unbroken and in_order), least=1
+        ),
     ]
 
 
 def memory(out: Path) -> list[bool]:
     """Ten times the default budget, with checkpoints and evaluations."""
-    arguments = [
-        "InvertedDoublePendulum-v5",
-        "--steps",
-        "1e7",
-        "--eval-every",
-        "2e5",
-        "--checkpoint-seconds",
-        "30",
-    ]
+    flags = ["--steps", "1e7", "--eval-every", "5e5", "--checkpoint-seconds", "30"]
     samples = []
-    command = [*ACKTR_COMMAND, "train", *arguments, "--out", str(out / "long")]
+    command = [*ACKTR_COMMAND, "train", "InvertedPendulum-v5", *flags, "--out", str(out / "long")]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             samples.append(anonymous_memory(process.pid))

@@ -10,8 +10,10 @@ import itertools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
-from collections.abc import Sequence
+import types
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -69,6 +71,16 @@ class WorkerEnvironments(Environments):
                 self.masks = np.ones((self.count, self._size), bool) if self.masks is None else self.masks
                 self.masks[worker.share] = mask
         return list(results)
+
+
+@contextlib.contextmanager
+def without_the_script() -> Iterator[None]:
+    """Workers started here do not run the user's script again, so it needs no main guard."""
+    script, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
 
 
 class _Worker:

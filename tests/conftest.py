@@ -1,17 +1,13 @@
-import atexit
+import gc
 import os
-import shutil
-import tempfile
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-# Many tests resume a run, and so compile the same graphs again.
-os.environ["TF_XLA_FLAGS"] = f"--tf_xla_persistent_cache_directory={tempfile.mkdtemp()}"
+gc.set_threshold(100_000)  # tracing makes many objects, and little garbage
 
-import pytest
-import tensorflow as tf
-from hypothesis import settings
+import pytest  # noqa: E402
+import tensorflow as tf  # noqa: E402
+from hypothesis import settings  # noqa: E402
 
-atexit.register(shutil.rmtree, os.environ["TF_XLA_FLAGS"].partition("=")[2])
 # Two logical devices for the replica tests. This must come before any op runs.
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2

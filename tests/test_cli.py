@@ -28,14 +28,15 @@ pytestmark = pytest.mark.usefixtures("elsewhere")
 
 
 def test_a_run_leaves_its_folder_and_can_be_evaluated(capsys):
-    assert (
-        main(["train", "toy_envs:Counter-v0", "--steps", "1e2", "--num-envs", "4", "--rollout-steps", "6"])
-        == 0
-    )
+    command = "train toy_envs:Counter-v0 --steps 1e2 --num-envs 4 --rollout-steps 6 --profile"
+    assert main(command.split()) == 0
     output, [run] = capsys.readouterr().out, Path("runs").iterdir()
     assert "back end serial" in output
     assert re.search(r"step 120  return 9\.0  [\d,]+ steps/s  KL \d\.\d+  left 0:00:00\n", output)
     assert "\x1b" not in output
+    shares = dict(re.findall(r"^([\w-]+) +[\d.]+ s +(\d+)%", output, re.MULTILINE))
+    assert {"environments", "acting", "gradient", "statistics", "decomposition", "waiting"} < set(shares)
+    assert sum(map(int, shares.values())) == pytest.approx(100, abs=5)
 
     lines = (run / "progress.csv").read_text().splitlines()
     assert lines[0].startswith(f"{BASELINES_COLUMNS},kl,max_kl,vFv,learning_rate,time")

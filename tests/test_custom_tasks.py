@@ -23,13 +23,15 @@ from acktr.common import mujoco
 from acktr.common.factory import Customisation
 from acktr.common.serial import mask_reader
 from acktr.common.task import Task
+from acktr.common.vector import usable_cores
 from acktr.errors import CurvatureWarning, InputError, RunWarning
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 
 IMAGES = "--num-envs 8 --rollout-steps 21 --max-kl 0.02 --hidden-sizes 32"
+MEMORY = "--num-envs 64 --rollout-steps 8"
 CASES = {  # the command line, and the return of the best policy
-    "nested, masked": ("toy_envs:Nested --steps 1e5", 1),
+    "nested, masked": ("toy_envs:Nested --rollout-steps 128 --steps 1e5", 1),
     "binary, masked in workers": ("toy_envs:Switches --backend workers --steps 1e4", 1),
     "whole numbers, Keras": ("toy_envs:WholeNumbers --network toy_envs:keras_trunk --steps 15e3", 1),
     "image and number": (
@@ -44,8 +46,11 @@ CASES = {  # the command line, and the return of the best policy
         f"toy_envs:Recall --env-kwargs shape=16,16 --frame-stack 3 --network impala_cnn {IMAGES} --steps 6e3",
         1,
     ),
-    "lstm": ("toy_envs:Recall --recurrent lstm --steps 1e4", 1),
-    "gru, series": ("toy_envs:Recall --recurrent gru --curvature series --shared-trunk --steps 1e4", 1),
+    "lstm": (f"toy_envs:Recall --recurrent lstm {MEMORY} --steps 1e4", 1),
+    "gru, series": (
+        f"toy_envs:Recall --recurrent gru --curvature series --shared-trunk {MEMORY} --steps 1e4",
+        1,
+    ),
     "gym, wrapped": ("old_gym_envs:OldForm-v0 --wrappers TimeLimit(max_episode_steps=2) --steps 1e4", 2),
 }
 
@@ -131,6 +136,20 @@ main("eval ../run --json".split())"""
         assert np.nonzero(red[-1])[1].mean() > np.nonzero(red[0])[1].mean() + 2  # the ball moves right
 
 
+@pytest.mark.skipif(usable_cores() == 1, reason="one core steps serially")
+def test_a_named_robot_steps_in_workers_from_a_script_without_a_main_guard():
+    shutil.copytree(Path(__file__).parent / "user_project", ".", dirs_exist_ok=True)
+    Path("script.py").write_text("""
+import numpy as np, my_robot
+from acktr.common.task import Task
+for env, count in (my_robot.Slider, 2), ("Slider-v0", 1), ("Slider-v0", 2):
+    environments = Task(env).open("auto", count, np.random.SeedSequence(0))
+    print(environments.backend, environments.reset()[0, 0])""")
+    words = subprocess.check_output([sys.executable, "script.py"], text=True).split()
+    assert words[::2] == ["serial", "serial", "workers"]
+    assert len(set(words[1::2])) == 1
+
+
 def test_a_model_of_ones_own_is_used_even_under_a_stock_name():
     stock = Path(gym.__file__).parent / "envs/mujoco/assets/hopper.xml"
     Path("hopper.xml").write_text(stock.read_text().replace('gear="200.0"', 'gear="7"'))
@@ -151,8 +170,8 @@ def test_a_model_of_ones_own_is_used_even_under_a_stock_name():
     ids=str,
 )
 def test_any_customisation_leaves_the_fast_back_end(custom):
-    assert Task("Hopper-v5").backends()[0] == "envpool"
-    assert "envpool" not in Task("Hopper-v5", Customisation(**custom)).backends()
+    assert Task("Hopper-v5").backends(16)[0] == "envpool"
+    assert "envpool" not in Task("Hopper-v5", Customisation(**custom)).backends(16)
 
 
 @pytest.mark.parametrize("form", ["OldForm", "NewForm"])

@@ -275,6 +275,8 @@ def test_a_wrong_tag_fails_the_self_check(in_function):
     with pytest.raises((ValueError, tf.errors.InvalidArgumentError), match=r"mistagged.*do not reproduce"):
         (tf.function(optimizer.step) if in_function else optimizer.step)(normal(6, 3))
     np.testing.assert_array_equal(w, before)
+    unchecked = KfacOptimizer(regression(lambda x: tag_dense(x @ w, 2 * x, w)), [w], check=False)
+    assert not (tf.function(unchecked.step) if in_function else unchecked.step)(normal(6, 3)).skipped
 
 
 def test_a_loss_that_needs_autograph():

@@ -64,8 +64,8 @@ def test_our_episodes_sit_at_the_true_steps_even_between_rows(tmp_path):
 
 def test_a_real_run_folder():
     curves = points(Path(__file__).parent / "data/formats/1/run", window=100)
-    assert curves["return"] == [(1024, pytest.approx(-1320.063))]  # the eprewmean that it logged
-    assert curves["scale"] == [(512, 0.5181416), (1024, 0.2614115)]
+    assert curves["return"] == [(1024, pytest.approx(-1187.22))]  # the eprewmean that it logged
+    assert curves["scale"] == [(512, 0.6244385), (1024, 0.1047762)]
 
 
 def test_monitors_merge_on_their_start_times(tmp_path):

@@ -67,6 +67,18 @@ def test_intervals_double_up_to_the_period(lag, installed):
     assert [t for t in range(1, 15) if not np.array_equal(products[t], products[t - 1])] == installed
 
 
+def test_decompose_does_ahead_what_a_step_would_do_and_counts_the_wait():
+    loss_fn, variables, (x, y) = classifier()
+    early, late = (KfacOptimizer(loss_fn, variables, decomposition_lag=1) for _ in range(2))
+    for update in range(1, 4):
+        assert early.seconds_waited == 0
+        for optimizer in (early, late):
+            optimizer.update_statistics(x * update, y)
+        early.decompose()
+        assert (early.seconds_waited > 0, late.seconds_waited) == (update == 3, 0)
+        np.testing.assert_array_equal(flat(early.multiply(variables)), flat(late.multiply(variables)))
+
+
 def test_larger_factors_are_decomposed_less_often_and_in_the_background():
     small, medium, large = (schedule_for(size) for size in (65, 513, 1569))
     assert small == (1, 0)

@@ -1,17 +1,22 @@
 """Returns and episode boundaries, on environments and critics with known answers."""
 
+from types import SimpleNamespace
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_envs import Counter
+from toy_envs import Counter, Recall
 
 from acktr import config
+from acktr.common import stopwatch
 from acktr.common.normalizers import RewardScaler, RunningMoments
 from acktr.common.returns import generalized_advantages
+from acktr.common.stopwatch import Stopwatch
 from acktr.common.task import Task
+from acktr.learner import Learner
 from acktr.networks import Weights
 from acktr.policies import ActorCritic, History
 from acktr.runner import Runner
@@ -31,7 +36,7 @@ def counter_rollout(env, **overrides):
     runner, policy = runner_for(env, **{**PLAIN, "rollout_steps": 7, "critic_hidden_sizes": (), **overrides})
     policy.value_head.kernel.assign([[10.0]])
     policy.value_head.bias.assign([100.0])
-    return runner.collect(np.random.default_rng(0))
+    return runner.collect(np.random.default_rng(0), Stopwatch())
 
 
 def test_a_termination_ends_the_return():
@@ -70,7 +75,7 @@ def test_a_lost_life_ends_the_return_but_not_the_game():
     )
     policy.value_head.kernel.assign(0 * policy.value_head.kernel)
     policy.value_head.bias.assign([100.0])
-    rollout = runner.collect(np.random.default_rng(0))
+    rollout = runner.collect(np.random.default_rng(0), Stopwatch())
     game = rollout.episodes[0]
     returns = rollout.returns[: game.length]  # the reward, plus 100 wherever the return goes on
     assert np.sum(returns < 50) == 5
@@ -82,7 +87,7 @@ def test_a_lost_life_ends_the_return_but_not_the_game():
 def test_memory_is_cleared_between_episodes_and_carried_between_rollouts(mode):
     envs = gym.vector.SyncVectorEnv([lambda: Counter(truncate=True)], autoreset_mode=mode)
     runner, policy = runner_for(envs, **PLAIN, recurrent="lstm", rollout_steps=5)
-    rollouts = [runner.collect(np.random.default_rng(0)) for _ in range(2)]
+    rollouts = [runner.collect(np.random.default_rng(0), Stopwatch()) for _ in range(2)]
     values = np.concatenate([rollout.values[rollout.valid] for rollout in rollouts])
     np.testing.assert_allclose(values[3:6], values[:3], atol=1e-6)
 
@@ -124,3 +129,32 @@ def test_rewards_are_scaled_by_the_deviation_of_the_return():
         np.full((4, 1), 2.0), np.array([[False], [True], [False], [False]])
     )
     np.testing.assert_allclose(scaled, 2 / np.std([2, 3, 2, 3]), rtol=1e-6)
+
+
+def test_the_stopwatch_shares_out_all_the_time(monkeypatch):
+    clock = iter([0, 5, 6, 16])
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    watch = Stopwatch()
+    watch.lap("gradient")
+    watch.warmed_up()
+    watch.lap("gradient")
+    watch.warmed_up()
+    watch.lap("decomposition", {"waiting": 3})
+    spent = {phase: seconds for phase, seconds in watch.seconds.items() if seconds}
+    assert spent == {"start-up": 5, "gradient": 1, "decomposition": 7, "waiting": 3}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [*({"network": name} for name in config.NETWORKS), {"recurrent": "lstm"}, {"recurrent": "gru"}],
+    ids=str,
+)
+def test_the_layers_found_in_a_built_in_network_reproduce_its_gradient(options):
+    options = {"rollout_steps": 3, "shared_trunk": True, "hidden_sizes": [4], **options}
+    runner, policy = runner_for(lambda: Recall((16, 16)), **options)
+    learner = Learner(policy, runner._settings, False, 0, {})
+    batch = learner._batch(runner.collect(np.random.default_rng(0), Stopwatch()))
+    observer = learner._actor.optimizer._observer
+    observer._checks = True
+    observer.check((batch,))
+    assert not observer._survey.found.unseen

@@ -46,12 +46,13 @@ class Observer:
         subsample: int | None,
         seed: int,
         measures_kl: bool,
+        checks: bool,
     ) -> None:
         self._trace = Tracer(loss_fn)
         self._recipe, self._mode, self._subsample, self._measures_kl = recipe, mode, subsample, measures_kl
         self._stream = int(np.random.default_rng(seed).integers(2**30))
         self._survey: Survey | None = None
-        self._check = GraphFunction(self._trace_check)
+        self._checks, self._check = checks, GraphFunction(self._trace_check)
 
     def survey(self, batch: Batch) -> Survey:
         """Traces the loss, without running it, to find its layers."""
@@ -66,7 +67,8 @@ class Observer:
     def check(self, batch: Batch) -> None:
         """Raises unless, on this batch, the layers reproduce the gradient and the KL can be measured."""
         try:
-            self._check(batch)
+            if self._checks:
+                self._check(batch)
         except tf.errors.InvalidArgumentError as error:
             if "assertion failed: [" not in error.message:
                 raise
@@ -106,6 +108,8 @@ class Observer:
             constants, range(len(variables))
         )
         self._survey = Survey(found, sorted(unmodelled))
+        if not self._checks:
+            return
 
         passes = plan_passes(trace.predictions, "curvature_prop", seed)  # one pass that reaches every head
         check_layers(passes, found.layers, variables.values, variables.dtype)

@@ -6,6 +6,7 @@ lives in variables and the worker only runs ahead, so a checkpoint holds a pendi
 
 import functools
 import threading
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -40,6 +41,7 @@ class _Worker:
         self._compute = compute
         self._job: tuple[Sequence[np.ndarray], Future[Results]] | None = None
         self.failure: Exception | None = None
+        self.seconds_waited = 0.0
 
     def submit(self, *snapshot: np.ndarray) -> None:
         copies = [array.copy() for array in snapshot]  # TensorFlow reuses the buffers
@@ -63,7 +65,7 @@ class _Worker:
         (job, self._job), snapshot = (self._job, None), arrays[:length]
         try:
             submitted = job and all(map(np.array_equal, job[0], snapshot))
-            results = job[1].result() if job and submitted else self._compute(snapshot)
+            results = self._wait(job[1]) if job and submitted else self._compute(snapshot)
             if any(result is None for result in results):
                 message = "An eigendecomposition failed, in double precision too. Its old basis is kept."
                 warnings.warn(message, CurvatureWarning, stacklevel=1)
@@ -71,6 +73,12 @@ class _Worker:
         except Exception as error:
             self.failure = error  # TensorFlow passes on only its text
             raise
+
+    def _wait(self, job: Future[Results]) -> Results:
+        started = time.perf_counter()
+        results = job.result()
+        self.seconds_waited += time.perf_counter() - started
+        return results
 
 
 class DecompositionQueue(tf.Module):

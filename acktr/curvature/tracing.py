@@ -89,8 +89,8 @@ class GraphFunction:
         with _inlining(False):
             return self._attempt(lambda: self._function(*arguments))
 
-    def trace(self, *arguments: Any) -> None:
-        self._attempt(lambda: self._function.get_concrete_function(*arguments))
+    def trace(self, *arguments: Any) -> Callable[..., Any]:
+        return self._attempt(lambda: self._function.get_concrete_function(*arguments))
 
     def _attempt(self, call: Callable[[], Any]) -> Any:
         traced_before = self._function.experimental_get_tracing_count() > 0

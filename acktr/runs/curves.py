@@ -14,11 +14,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from acktr.config import ADJUSTABLE
 from acktr.errors import InputError
 
 MAX_FILE_MIB = 64
-_BOOKKEEPING = {"env", "seed", "backend", "checkpoint_seconds", "keep_checkpoints", "log_interval"}
-_BOOKKEEPING |= {"eval_every", "eval_episodes", "env_timeout"}
+_BOOKKEEPING = {"env", "seed", *ADJUSTABLE} - {"steps"}  # the budget shapes the schedules
 _SEED_SUFFIX = re.compile(r"((^|[-_. ]|(?<![a-z]))seed[-_=]?|^|(?<!\de)[-_])\d+$", re.IGNORECASE)  # not 3e-4
 _SPELLINGS = {
     "steps": ["total_timesteps", "misc/total_timesteps", "time/total_timesteps"],
