@@ -1,8 +1,7 @@
 """One ACKTR update: the actor's and the critic's losses, and their K-FAC steps."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent import futures
 from typing import Any, NamedTuple
 
@@ -14,52 +13,20 @@ from acktr.common.stopwatch import Stopwatch
 from acktr.config import LOG_STD_LIMITS, NETWORKS, Settings
 from acktr.curvature.layers import KINDS
 from acktr.curvature.tracing import GraphFunction
-from acktr.distributions import Distribution, Gaussian
+from acktr.distributions import Gaussian
 from acktr.errors import InputError, TrainingError
-from acktr.kfac import KfacOptimizer, StepInfo
 from acktr.policies import ActorCritic, History
 from acktr.runner import Rollout
+from acktr.trainable import SKIP_CAUSES, Batch, Objective, Trainable
 
 __all__: list[str] = []
 
-_CHUNK = 160  # transitions per backward pass of a large network, which bounds the activations' memory
 _KL_SAMPLE = 64  # transitions on which a large network's KL is measured for the logs
 _XLA_PAYS_AFTER = 200  # updates
 _BLOCKS = {
     "diagonal": dict.fromkeys(("dense", "conv", "depthwise", "bias"), "diagonal"),
     "none": dict.fromkeys(KINDS, "identity"),
 }
-_SKIP_CAUSES = (
-    None,
-    "no step along the natural gradient kept the KL within its bound",
-    "the gradient was not finite",
-    "the curvature statistics were not finite",
-)
-
-
-class Batch(NamedTuple):
-    """Each tensor has a row per transition, or for a recurrent policy per environment: [B, T, ...]."""
-
-    inputs: Sequence[tf.Tensor]
-    history: History | None
-    actions: tf.Tensor
-    masks: tf.Tensor | None
-    advantages: tf.Tensor
-    returns: tf.Tensor
-    weights: tf.Tensor | None
-
-    def rows(self, which: slice) -> "Batch":
-        return tf.nest.map_structure(lambda tensor: None if tensor is None else tensor[which], self)
-
-    @property
-    def transitions(self) -> int:
-        return self.returns.shape.num_elements()
-
-
-class Objective(NamedTuple):
-    loss: tf.Tensor
-    predictions: list[Distribution]
-    logged: list[tf.Tensor]
 
 
 class UpdateReport(NamedTuple):
@@ -103,7 +70,7 @@ class Learner:
             "check": settings.network not in NETWORKS,  # the tests check ours
             "seed": seed,
         }
-        self._actor = _Trainable(
+        self._actor = Trainable(
             self._joint_objective if self._joint else self._actor_objective,
             policy.trainable("actor", "policy", *(("critic", "value") if self._joint else ())),
             series=settings.curvature == "series",
@@ -113,7 +80,7 @@ class Learner:
         )
         self._critic = None
         if not self._joint:
-            self._critic = _Trainable(
+            self._critic = Trainable(
                 self._critic_objective,
                 policy.trainable("critic", "value"),
                 series=settings.curvature == "series",
@@ -149,7 +116,7 @@ class Learner:
                 stopwatch.lap("waiting")
         except tf.errors.OpError as error:
             raise TrainingError(f"The update failed in TensorFlow: {error.message.strip()}") from error
-        causes = {"actor": _SKIP_CAUSES[int(actor)], "critic": _SKIP_CAUSES[int(critic)]}
+        causes = {"actor": SKIP_CAUSES[int(actor)], "critic": SKIP_CAUSES[int(critic)]}
         skipped = [f"for the {role}, {cause}" for role, cause in causes.items() if cause]
         return UpdateReport._make([*figures, "; ".join(skipped) or None])
 
@@ -169,8 +136,8 @@ class Learner:
         self._built, self._stored = True, {}
 
     def _state(self) -> dict[str, tf.Variable]:
-        found = (_variables(t.optimizer, f"optimizer/{role}", set()) for role, t in self._trainables.items())
-        return {name: variable for pairs in found for name, variable in pairs}
+        states = (trainable.state(f"optimizer/{role}") for role, trainable in self._trainables.items())
+        return {name: variable for state in states for name, variable in state.items()}
 
     def _batch(self, rollout: Rollout) -> Batch:
         advantages, count = rollout.advantages, len(rollout.state)
@@ -257,66 +224,3 @@ class Learner:
         critic.optimizer.update_statistics(batch)
         steps = self._settings.critic_steps
         return tf.while_loop(lambda done, _: done < steps, step, (0, 0.0), parallel_iterations=1)[1]
-
-
-class _Trainable:
-    """An objective, the variables that it trains, and their optimizer."""
-
-    def __init__(
-        self,
-        objective: Callable[[Batch], Objective],
-        variables: Sequence[Any],
-        series: bool,
-        in_chunks: bool,
-        jit_compile: bool,
-        **options: Any,
-    ) -> None:
-        self._objective, self._variables = objective, list(variables)
-        cells = [(v, "series_long") for v in variables if series and v.name.endswith("_state/kernel:0")]
-        self.optimizer = KfacOptimizer(
-            lambda batch: objective(batch)[:2], variables, blocks=cells, jit_compile=jit_compile, **options
-        )
-        self.gradients = GraphFunction(self._evaluate_in_chunks if in_chunks else self._evaluate, jit_compile)
-
-    def descend(
-        self, batch: Batch, gradients: Sequence[tf.Tensor], slowed: tf.Variable | None = None, rate: float = 1
-    ) -> StepInfo:
-        pairs = [(rate * g if v is slowed else g, v) for g, v in zip(gradients, self._variables, strict=True)]
-        return self.optimizer.apply_gradients(pairs, (batch,))
-
-    def skip_cause(self, info: StepInfo) -> tf.Tensor:
-        """An index into `_SKIP_CAUSES`."""
-        cause = tf.where(
-            self.optimizer.statistics_finite, tf.where(tf.math.is_finite(info.vFv), 1.0, 2.0), 3.0
-        )
-        return tf.where(info.skipped, cause, 0.0)
-
-    def _evaluate(self, batch: Batch) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        with tf.GradientTape() as tape:
-            objective = self._objective(batch)
-        gradients = tape.gradient(objective.loss, self._variables, unconnected_gradients="zero")
-        return [tf.convert_to_tensor(gradient) for gradient in gradients], objective.logged
-
-    def _evaluate_in_chunks(self, batch: Batch) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-        size, total = batch.returns.shape[0], None
-        weights = tf.ones(size) if batch.weights is None else batch.weights
-        length = max(1, _CHUNK * size // batch.transitions)
-        for chunk in (slice(start, start + length) for start in range(0, size, length)):
-            with tf.control_dependencies(tf.nest.flatten(total) if total else []):  # one chunk at a time
-                part = self._evaluate(batch.rows(chunk))
-            share = tf.math.divide_no_nan(tf.reduce_sum(weights[chunk]), tf.reduce_sum(weights))
-            part = tf.nest.map_structure(functools.partial(tf.multiply, share), part)
-            total = tf.nest.map_structure(tf.add, total, part) if total else part
-        assert total is not None
-        return total
-
-
-def _variables(node: Any, path: str, seen: set[int]) -> Iterator[tuple[str, tf.Variable]]:
-    """What `tf.train.Checkpoint` would store, each variable under the first path that leads to it."""
-    if id(node) in seen:
-        return
-    seen.add(id(node))
-    if isinstance(node, tf.Variable):
-        yield path, node
-    for name, child in tf.train.TrackableView.children(node).items():
-        yield from _variables(child, f"{path}/{name.lstrip('_')}", seen)

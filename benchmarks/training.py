@@ -1,15 +1,13 @@
-"""Measures the default settings against their targets. Linux only; time nothing else meanwhile.
+"""Holds the scores and the memory of the default settings against their targets. Linux only.
 
-python benchmarks/training.py cartpole halfcheetah pong pong-cost recurrent
+python benchmarks/training.py cartpole halfcheetah pong recurrent
 """
 
 import argparse
-import contextlib
 import csv
 import itertools
 import json
 import re
-import statistics
 import subprocess
 import sys
 import time
@@ -17,9 +15,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
-
-from acktr import ACKTR
-from acktr.common.task import Task
 
 SEEDS = (1, 2, 3)
 ACKTR_COMMAND = (sys.executable, "-m", "acktr")
@@ -54,19 +49,6 @@ def columns(path: Path) -> dict[str, np.ndarray]:
     return {name: np.array([float(row[name]) for row in rows]) for name in rows[0]}
 
 
-def bare_rate(env: str, count: int, seconds: float = 10) -> float:
-    """Steps per second of the same back end, with random actions and no agent."""
-    task = Task(env)
-    actions = np.random.default_rng(0).uniform(-1, 1, (1000, count, task.actions.size))
-    with contextlib.closing(task.open("auto", count, np.random.SeedSequence(0))) as environments:
-        environments.reset()
-        started, steps = time.perf_counter(), 0
-        while time.perf_counter() - started < seconds:
-            environments.step(actions[steps % len(actions)])
-            steps += 1
-        return steps * count / (time.perf_counter() - started)
-
-
 def verdict(label: str, value: float, least: float | None = None, most: float | None = None) -> bool:
     met = (least is None or value >= least) and (most is None or value <= most)
     target = f"at most {most}" if least is None else f"at least {least}"
@@ -90,16 +72,13 @@ def cartpole(out: Path) -> list[bool]:
 
 
 def halfcheetah(out: Path) -> list[bool]:
-    results, limits = [], [bare_rate("HalfCheetah-v5", 16)]
+    results = []
     for seed in SEEDS:
         run, label = out / f"halfcheetah-{seed}", f"HalfCheetah {seed}"
         memory = train("HalfCheetah-v5", 1_000_000, seed, run)
-        limits.append(bare_rate("HalfCheetah-v5", 16))
-        summary, limit = json.loads((run / "summary.json").read_text()), statistics.fmean(limits[-2:])
-        rate = summary["steps_per_second"]
+        summary = json.loads((run / "summary.json").read_text())
         results += [
             verdict(f"{label}: last 100 episodes", summary["mean_return_100"], least=4000),
-            verdict(f"{label}: {rate:,.0f} steps/s over the bare {limit:,.0f}", rate / limit, least=0.4),
             verdict(f"{label}: peak RssAnon, GB", memory, most=0.7),
             kl_verdict(label, run),
         ]
@@ -113,25 +92,6 @@ def pong(out: Path) -> list[bool]:
         verdict("Pong 1: last 40 games", score, least=10),
         verdict("Pong 1: peak RssAnon, GB", memory, most=1.2),
     ]
-
-
-def pong_cost(out: Path) -> list[bool]:
-    """Turns of 20 updates, the longest period of the decompositions, with and without curvature."""
-    agents = [ACKTR("PongNoFrameskip-v4", curvature=curvature) for curvature in ("kronecker", "none")]
-    turn = 20 * agents[0].settings.batch_size
-    # Warm-up passes the frequent early decompositions, and ends each turn after the largest is installed.
-    agents[0].learn(turn * 35 // 20)
-    agents[1].learn(turn // 10)
-    seconds: list[list[float]] = [[], []]
-    for _ in range(3):
-        for agent, times in zip(agents, seconds, strict=True):
-            started = time.perf_counter()
-            agent.learn(turn)
-            times.append(time.perf_counter() - started)
-    ratios = [kfac / plain for kfac, plain in zip(*seconds, strict=True)]
-    rates = " and ".join(f"{turn / statistics.median(times):,.0f}" for times in seconds)
-    label = f"Pong: cost of K-FAC ({min(ratios):.2f} to {max(ratios):.2f}; {rates} steps/s)"
-    return [verdict(label, statistics.median(ratios), most=1.4)]
 
 
 def recurrent(out: Path) -> list[bool]:
@@ -158,5 +118,4 @@ def main(benchmarks: Mapping[str, Callable[[Path], list[bool]]], description: st
 
 
 if __name__ == "__main__":
-    by_name = {b.__name__.replace("_", "-"): b for b in (cartpole, halfcheetah, pong, pong_cost, recurrent)}
-    sys.exit(main(by_name, __doc__))
+    sys.exit(main({b.__name__: b for b in (cartpole, halfcheetah, pong, recurrent)}, __doc__))

@@ -16,7 +16,7 @@ LAYERS = [
     ["acting", "schedules"],
     ["runs"],
     ["learner"],
-    ["runner"],
+    ["runner", "trainable"],
     ["policies"],
     ["recurrent"],
     ["networks"],

@@ -1,0 +1,87 @@
+"""Runs trainers as processes that take turns, so that a change in the machine's speed hits them all."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, Self
+
+CONTESTANTS = Path(__file__).parent / "contestants"
+PEERS = {  # each: the Python that it needs, and the arguments of each `pip install`
+    "sb2": (
+        os.environ.get("PYTHON37", "python3.7"),
+        [
+            "--upgrade pip wheel",
+            "tensorflow==1.15.5 protobuf<3.21 stable-baselines==2.10.2 gym==0.17.3 opencv-python<4.6",
+            "mujoco==2.3.6 imageio",
+            # Gymnasium needs a NumPy that TensorFlow 1.15 does not admit, but works with.
+            "--no-deps gymnasium==0.28.1 numpy==1.21.6 farama-notifications jax-jumpy",
+        ],
+    ),
+    "sb3": (
+        sys.executable,
+        ["torch==2.13.0", "stable-baselines3 sb3-contrib gymnasium[mujoco] ale-py opencv-python-headless"],
+    ),
+}
+
+
+def interpreter(script: str, environments: Path) -> Path:
+    """A peer's own Python, which is set up from PyPI on first use."""
+    if script not in PEERS:
+        return Path(sys.executable)
+    (base, installs), folder = PEERS[script], environments.absolute() / script
+    if not (folder / "ready").exists():
+        subprocess.check_call([base, "-m", "venv", "--clear", folder])
+        for arguments in installs:
+            subprocess.check_call([folder / "bin/pip", "install", "--quiet", *arguments.split()])
+        (folder / "ready").touch()
+    return folder / "bin/python"
+
+
+class Contestant:
+    """A script in `contestants/` with its arguments. It has made its first update once this exists."""
+
+    def __init__(self, command: str, environments: Path) -> None:
+        script, *arguments = command.split()
+        python, self._errors = interpreter(script, environments), tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.report: dict[str, Any] = {"steps": 0, "score": math.nan}
+        self.seconds, self.finished, started = 0.0, False, time.perf_counter()
+        self.process = subprocess.Popen(
+            [python, f"{script}.py", *arguments],
+            cwd=CONTESTANTS,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._errors,
+            text=True,
+        )
+        self._await(started)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.communicate()  # a contestant ends with its input
+        self._errors.close()
+
+    def turn(self, seconds: float) -> float:
+        """Lets it make whole updates for at least that long. Returns their steps per second."""
+        steps, started = self.report["steps"], time.perf_counter()
+        print(seconds, file=self.process.stdin, flush=True)
+        taken = self._await(started)
+        return (self.report["steps"] - steps) / taken
+
+    def _await(self, started: float) -> float:
+        line = next((line for line in self.process.stdout or () if line.startswith("{")), None)
+        taken = time.perf_counter() - started
+        self.seconds += taken
+        if line:
+            self.report = json.loads(line)
+        elif self.process.wait():
+            self._errors.seek(0)
+            raise SystemExit(f"{self.process.args!r} failed:\n{self._errors.read()}")
+        self.finished = line is None
+        return taken

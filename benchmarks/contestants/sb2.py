@@ -1,0 +1,49 @@
+"""stable-baselines 2.10.2's ACKTR on a MuJoCo task: sb2.py ENV SEED STEPS"""
+
+import sys
+from collections import deque
+from typing import Any
+
+import gym
+import gymnasium
+import numpy as np
+from stable_baselines import ACKTR
+from stable_baselines.common.callbacks import BaseCallback
+from stable_baselines.common.vec_env import DummyVecEnv, VecNormalize
+from turns import Turns
+
+name, seed = sys.argv[1], int(sys.argv[2])
+scores: Any = deque(maxlen=100)
+turns = Turns()
+
+
+class OldInterface(gym.Env):
+    def __init__(self, index: int) -> None:
+        self._env: Any = gymnasium.make(name, disable_env_checker=True)
+        self._env.reset(seed=1000 * seed + index)
+        self.observation_space, self.action_space = (
+            gym.spaces.Box(space.low, space.high)
+            for space in (self._env.observation_space, self._env.action_space)
+        )
+
+    def reset(self) -> Any:
+        self._score = 0.0
+        return self._env.reset()[0]
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, _ = self._env.step(action)
+        self._score += float(reward)
+        if terminated or truncated:
+            scores.append(self._score)
+        return observation, reward, terminated or truncated, {}
+
+
+class TakeTurns(BaseCallback):
+    def _on_rollout_start(self) -> None:
+        if self.model.num_timesteps:
+            turns.after_update(self.model.num_timesteps, float(np.mean(scores)) if scores else np.nan)
+
+
+environments = VecNormalize(DummyVecEnv([lambda index=index: OldInterface(index) for index in range(16)]))
+model = ACKTR("MlpPolicy", environments, n_steps=32, ent_coef=0, gae_lambda=0.95, seed=seed)
+model.learn(int(sys.argv[3]), callback=TakeTurns())
