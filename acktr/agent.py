@@ -168,7 +168,7 @@ class ACKTR:
         if more:
             self._settings = dataclasses.replace(self._settings, steps=self.steps + more)
             runner, learner = self._start(task)
-        backend = task.choose_backend(self._settings.backend, self._settings.num_envs)
+        backend = task.choose_backend(self._settings.backend)
 
         with Signals() as signals, contextlib.ExitStack() as stack:
             # After a failure the environments are of no use, and the user may step their own instance.
@@ -294,7 +294,7 @@ class ACKTR:
     def _adopt(self, task: Task) -> None:
         """What the stored settings asked of another environment, or of another machine, gives way."""
         settings = self._settings
-        backend = settings.backend if settings.backend in task.backends(settings.num_envs) else "auto"
+        backend = settings.backend if settings.backend in task.backends() else "auto"
         possible = dataclasses.replace(
             settings, backend=backend, eval_every=0 if task.fixed_count else settings.eval_every
         )

@@ -114,7 +114,7 @@ def default_preset(task: Task) -> str:
 
 def fit(task: Task, settings: Settings, given: Mapping[str, Any]) -> Settings:
     """Checks the settings against the environment, and takes over the number that the user has built."""
-    task.choose_backend(settings.backend, settings.num_envs)
+    task.choose_backend(settings.backend)
     if settings.network in config.NETWORKS and settings.network != "mlp" and not task.observations.has_image:
         raise InputError(
             f"network {settings.network} needs images of at least {SMALLEST_IMAGE}×{SMALLEST_IMAGE}, "

@@ -63,7 +63,7 @@ class KfacOptimizer(tf.Module):
         cold_steps: start with this many steps of momentum SGD, at `cold_learning_rate` if that is given,
             on gradients clipped to `cold_max_norm`.
         jit_compile: compile with XLA. It speeds up small dense networks, and slows CPU convolutions.
-        check: on the first batch, verify that the layers that were found reproduce the gradient.
+        check: on the first batch, verify the layers that were found, and that the KL can be measured.
         seed: for the sampled estimation modes and the subsample.
     """
 

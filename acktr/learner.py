@@ -12,6 +12,7 @@ from acktr import runtime
 from acktr.common.stopwatch import Stopwatch
 from acktr.config import LOG_STD_LIMITS, NETWORKS, Settings
 from acktr.curvature.layers import KINDS
+from acktr.curvature.queue import in_background
 from acktr.curvature.tracing import GraphFunction
 from acktr.distributions import Gaussian
 from acktr.errors import InputError, TrainingError
@@ -95,7 +96,6 @@ class Learner:
         self._graph_options = runtime.without_graph_optimizer if plain else contextlib.nullcontext
         self._statistics = GraphFunction(lambda batch: self._actor.optimizer.update_statistics(batch))
         self._step = GraphFunction(self._step_actor)
-        self._critic_thread = futures.ThreadPoolExecutor(1, "acktr-critic")
 
     def update(
         self, rollout: Rollout, max_kl: float, learning_rate: float, stopwatch: Stopwatch
@@ -107,7 +107,9 @@ class Learner:
             with self._graph_options():
                 if not self._built:
                     self._build(batch, critics_batch)
-                fits = [self._critic_thread.submit(self._fit, critics_batch)] if self._critic else []
+                fits = (
+                    [in_background("acktr-critic", lambda: self._fit(critics_batch))] if self._critic else []
+                )
                 try:
                     *figures, actor = self._update_actor(batch, [max_kl, learning_rate], stopwatch)
                 finally:

@@ -1,6 +1,5 @@
 """What the user asked to train on, and the choice of a back end for it."""
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Callable
@@ -17,8 +16,8 @@ from acktr.common.factory import Customisation
 from acktr.common.given import GivenEnvironments
 from acktr.common.observations import Observations
 from acktr.common.serial import SerialEnvironments
-from acktr.common.vector import Environments, Interface, environment_seeds, usable_cores
-from acktr.common.workers import WorkerEnvironments, without_the_script
+from acktr.common.vector import Environments, Interface, environment_seeds
+from acktr.common.workers import Origin, WorkerEnvironments
 from acktr.errors import InputError, RunWarning, missing_extra
 
 EnvLike = str | gym.Env[Any, Any] | VectorEnv[Any, Any, Any] | Callable[..., Any]
@@ -46,8 +45,6 @@ class Task:
         self.fixed_count: int | None = None  # the number of environments, where the user has built them
         self.time_limit: int | None = None
         self.is_mujoco = False
-        # Another process can make what is named by text, just as a resumed run does.
-        self._remakeable = isinstance(env, str) and "__main__:" not in str(getattr(source, "entry_point", ""))
         if isinstance(source, VectorEnv):
             if custom.changes_task:
                 raise InputError(
@@ -87,7 +84,7 @@ class Task:
     def open(
         self, backend: str, count: int, seed: np.random.SeedSequence, timeout: float = 600
     ) -> Environments:
-        backend, seeds = self.choose_backend(backend, count), environment_seeds(seed, count)
+        backend, seeds = self.choose_backend(backend), environment_seeds(seed, count)
         if backend == "given":
             return GivenEnvironments(self._source, self.interface, seeds)
         if backend == "envpool":
@@ -96,28 +93,24 @@ class Task:
             return atari.AleEnvironments(self._source, seeds)
         make = functools.partial(factory.make, self._source, self._custom)
         if backend == "workers":
-            with without_the_script() if self._remakeable else contextlib.nullcontext():
-                return WorkerEnvironments(make, self.interface, seeds, timeout)
+            module = (self.name or "").removeprefix("gym:").rpartition(":")[0]
+            origin = Origin(self._custom.folder, module or None)
+            return WorkerEnvironments(make, self.interface, seeds, timeout, origin)
         return SerialEnvironments(make, self.interface, seeds, owned=not self.fixed_count)
 
-    def backends(self, count: int) -> list[str]:
-        """The back ends that run this very task, the fastest for `count` environments first."""
+    def backends(self) -> list[str]:
+        """The back ends that run this very task, fastest first."""
         if self.fixed_count:
             return ["given" if isinstance(self._source, VectorEnv) else "serial"]
-        # A simulator's step outweighs a message. Timing one instead would make a seed's run depend on luck.
-        costly = self._remakeable and (self.is_mujoco or self.is_atari)
-        general = (
-            ["workers", "serial"] if costly and min(count, usable_cores()) > 1 else ["serial", "workers"]
-        )
         spec = None if self._custom.changes_task else self._spec
         if spec and atari.is_stock_game(spec):
-            return ["ale", *general]
+            return ["ale", "serial", "workers"]
         if spec and mujoco.is_stock_task(spec) and mujoco.envpool_installed():
-            return ["envpool", *general]
-        return general
+            return ["envpool", "serial", "workers"]
+        return ["serial", "workers"]
 
-    def choose_backend(self, requested: str, count: int) -> str:
-        possible = self.backends(count)
+    def choose_backend(self, requested: str) -> str:
+        possible = self.backends()
         if requested == "envpool" and not mujoco.envpool_installed():
             raise missing_extra("The envpool back end", "mujoco")
         if requested not in ("auto", *possible):

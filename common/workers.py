@@ -4,35 +4,45 @@ Gymnasium's `AsyncVectorEnv` has a process and a message for every environment, 
 environment's step.
 """
 
-import atexit
 import contextlib
 import itertools
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
-import sys
 import threading
-import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
+from acktr.common import imports
 from acktr.common.serial import Factory, SerialEnvironments
 from acktr.common.vector import EnvironmentFault, Environments, Interface, Step, usable_cores
-from acktr.errors import InputError
+from acktr.errors import InputError, describe
 
 _START_SECONDS = 60  # added to the first wait, for the imports
 _CLOSE_SECONDS = 2
 _ARRAYS = Step._fields.index("idle")  # the fields of a step that a worker fills
 
 
+class Origin(NamedTuple):
+    """What a worker needs before it can unpickle the user's factory."""
+
+    folder: str | None
+    module: str | None  # the one that registers the id, and may do more
+
+
 class WorkerEnvironments(Environments):
     backend = "workers"
 
-    def __init__(self, factory: Factory, interface: Interface, seeds: Sequence[int], timeout: float) -> None:
+    def __init__(
+        self, factory: Factory, interface: Interface, seeds: Sequence[int], timeout: float, origin: Origin
+    ) -> None:
+        if multiprocessing.current_process().daemon:
+            raise InputError("A daemon process, such as a Pool's, cannot have workers. Use backend serial.")
         self.count, self._timeout, self._size = len(seeds), timeout, interface.actions.size
         try:
             recipe = cloudpickle.dumps((factory, interface))
@@ -41,8 +51,9 @@ class WorkerEnvironments(Environments):
                 f"The environment cannot be sent to a worker ({error}). Use backend serial."
             ) from error
         edges = np.linspace(0, self.count, min(self.count, usable_cores()) + 1).astype(int).tolist()
-        self._workers = [_Worker(recipe, seeds, slice(*share)) for share in itertools.pairwise(edges)]
-        atexit.register(self.close)  # multiprocessing would wait for ever, as workers outlast its SIGTERM
+        self._workers = [_Worker(origin, recipe, seeds, slice(*share)) for share in itertools.pairwise(edges)]
+        # When this is dropped, and at exit: multiprocessing would wait for ever, as workers outlast SIGTERM.
+        self._end = multiprocessing.util.Finalize(self, _end, [self._workers], exitpriority=0)
 
     def reset(self) -> np.ndarray:
         return np.concatenate(self._gather(self._timeout + _START_SECONDS))
@@ -55,13 +66,7 @@ class WorkerEnvironments(Environments):
         return Step(*arrays)
 
     def close(self) -> None:
-        atexit.unregister(self.close)
-        for worker in self._workers:
-            worker.pipe.close()
-        for worker in self._workers:
-            worker.process.join(_CLOSE_SECONDS)
-            worker.process.kill()
-            worker.process.join()
+        self._end()
 
     def _gather(self, timeout: float) -> list[Any]:
         results, masks = zip(*(worker.receive(timeout) for worker in self._workers), strict=True)
@@ -73,23 +78,13 @@ class WorkerEnvironments(Environments):
         return list(results)
 
 
-@contextlib.contextmanager
-def without_the_script() -> Iterator[None]:
-    """Workers started here do not run the user's script again, so it needs no main guard."""
-    script, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = script
-
-
 class _Worker:
-    def __init__(self, recipe: bytes, seeds: Sequence[int], share: slice) -> None:
+    def __init__(self, origin: Origin, recipe: bytes, seeds: Sequence[int], share: slice) -> None:
         context = multiprocessing.get_context("spawn")  # a fork of a process with TensorFlow can deadlock
         self.share, self._busy = share, context.RawArray("i", 1)
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(
-            target=_serve, args=(recipe, seeds[share], theirs, self._busy), daemon=True
+            target=_serve, args=(origin, recipe, seeds[share], theirs, self._busy), daemon=True
         )
         self.process.start()
         theirs.close()
@@ -119,7 +114,16 @@ class _Worker:
         return EnvironmentFault(self.share.start + self._busy[0], cause)
 
 
-def _serve(recipe: bytes, seeds: Sequence[int], pipe: Connection, busy: Any) -> None:
+def _end(workers: Sequence[_Worker]) -> None:
+    for worker in workers:
+        worker.pipe.close()
+    for worker in workers:
+        worker.process.join(_CLOSE_SECONDS)
+        worker.process.kill()
+        worker.process.join()
+
+
+def _serve(origin: Origin, recipe: bytes, seeds: Sequence[int], pipe: Connection, busy: Any) -> None:
     """Resets, then answers each batch of actions with a step. A failure is answered with its cause."""
     for number in (signal.SIGINT, signal.SIGTERM):  # sent to a whole job, they are the trainer's to act on
         signal.signal(number, lambda *_: None)  # SIG_IGN would pass to an environment's own processes
@@ -127,7 +131,7 @@ def _serve(recipe: bytes, seeds: Sequence[int], pipe: Connection, busy: Any) -> 
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
         try:
-            factory, interface = cloudpickle.loads(recipe)
+            factory, interface = _unpack(origin, recipe)
             with contextlib.closing(SerialEnvironments(factory, interface, seeds, busy=busy)) as group:
                 result: Any = group.reset()
                 while True:
@@ -135,8 +139,18 @@ def _serve(recipe: bytes, seeds: Sequence[int], pipe: Connection, busy: Any) -> 
                     result = group.step(pipe.recv())
         except EnvironmentFault as fault:
             pipe.send(fault.cause)
-        except (InputError, ImportError) as error:
+        except InputError as error:
             pipe.send(str(error))
+
+
+def _unpack(origin: Origin, recipe: bytes) -> tuple[Factory, Interface]:
+    with imports.inside(origin.folder):
+        if origin.module:
+            imports.load_module(origin.module)
+        try:
+            return cloudpickle.loads(recipe)
+        except Exception as error:
+            raise InputError(f"Its worker cannot load it: {describe(error)}") from error
 
 
 def _end_with_parent() -> None:

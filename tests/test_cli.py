@@ -211,3 +211,20 @@ def test_help_and_wrong_input_load_no_tensorflow():
     """
     output = run_python(script)
     assert all(f"--{name.replace('_', '-')}" in output for name in config.FIELDS)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux may lack a display")
+def test_play_names_what_it_lacks(monkeypatch, capsys):
+    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    ACKTR("Hopper-v5").save("hopper.zip")
+    assert main(["play", "hopper.zip"]) == 2
+    assert "no display" in capsys.readouterr().err
+
+    def fail(self):
+        raise RuntimeError("an OpenGL platform library has not been loaded")
+
+    monkeypatch.setattr("gymnasium.envs.mujoco.MujocoEnv.render", fail)
+    assert main(["play", "hopper.zip", "--video", "a.mp4"]) == 2
+    assert "apt install libegl1" in capsys.readouterr().err
+    assert not list(Path().glob("*.mp4*"))

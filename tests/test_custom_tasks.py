@@ -1,5 +1,6 @@
 """The user's own environments and networks are learned, and survive resuming, loading, scoring and export."""
 
+import contextlib
 import ctypes.util
 import dataclasses
 import json
@@ -23,7 +24,6 @@ from acktr.common import mujoco
 from acktr.common.factory import Customisation
 from acktr.common.serial import mask_reader
 from acktr.common.task import Task
-from acktr.common.vector import usable_cores
 from acktr.errors import CurvatureWarning, InputError, RunWarning
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -136,18 +136,19 @@ main("eval ../run --json".split())"""
         assert np.nonzero(red[-1])[1].mean() > np.nonzero(red[0])[1].mean() + 2  # the ball moves right
 
 
-@pytest.mark.skipif(usable_cores() == 1, reason="one core steps serially")
-def test_a_named_robot_steps_in_workers_from_a_script_without_a_main_guard():
-    shutil.copytree(Path(__file__).parent / "user_project", ".", dirs_exist_ok=True)
-    Path("script.py").write_text("""
-import numpy as np, my_robot
-from acktr.common.task import Task
-for env, count in (my_robot.Slider, 2), ("Slider-v0", 1), ("Slider-v0", 2):
-    environments = Task(env).open("auto", count, np.random.SeedSequence(0))
-    print(environments.backend, environments.reset()[0, 0])""")
-    words = subprocess.check_output([sys.executable, "script.py"], text=True).split()
-    assert words[::2] == ["serial", "serial", "workers"]
-    assert len(set(words[1::2])) == 1
+def test_workers_import_the_named_module_in_the_runs_folder(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(toy_envs.Counter, "reset", toy_envs.Counter.reset)
+    Path("project").mkdir()
+    Path("project/start.txt").write_text("7")
+    Path("project/patched.py").write_text("""
+import gymnasium, numpy, pathlib, toy_envs
+start = numpy.float32([pathlib.Path("start.txt").read_text()])
+toy_envs.Counter.reset = lambda self, **options: (start, {})
+gymnasium.register("Patched-v0", "toy_envs:Counter")""")
+    task = Task("patched:Patched-v0", Customisation(folder=str(Path("project").absolute())))
+    with contextlib.closing(task.open("workers", 1, np.random.SeedSequence(0))) as environments:
+        assert environments.reset().tolist() == [[7]]
 
 
 def test_a_model_of_ones_own_is_used_even_under_a_stock_name():
@@ -170,8 +171,8 @@ def test_a_model_of_ones_own_is_used_even_under_a_stock_name():
     ids=str,
 )
 def test_any_customisation_leaves_the_fast_back_end(custom):
-    assert Task("Hopper-v5").backends(16)[0] == "envpool"
-    assert "envpool" not in Task("Hopper-v5", Customisation(**custom)).backends(16)
+    assert Task("Hopper-v5").backends()[0] == "envpool"
+    assert "envpool" not in Task("Hopper-v5", Customisation(**custom)).backends()
 
 
 @pytest.mark.parametrize("form", ["OldForm", "NewForm"])

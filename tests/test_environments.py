@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import multiprocessing
 
 import ale_py
 import gymnasium as gym
@@ -111,7 +112,7 @@ def test_a_factory_that_repeats_one_instance_is_refused():
 def test_a_re_registered_id_leaves_the_fast_back_end(monkeypatch):
     changed = dataclasses.replace(gym.spec("Hopper-v5"), kwargs={"ctrl_cost_weight": 1.0})
     monkeypatch.setitem(gym.registry, "Hopper-v5", changed)
-    assert Task("Hopper-v5").choose_backend("auto", 1) == "serial"
+    assert Task("Hopper-v5").choose_backend("auto") == "serial"
 
 
 def test_making_a_mujoco_task_leaves_no_log_behind(tmp_path, monkeypatch, capfd):
@@ -189,4 +190,11 @@ def test_atari_rewards_are_not_clipped_by_the_emulator():
 
 def test_a_back_end_that_cannot_run_the_task_is_refused():
     with pytest.raises(InputError, match=r"ale cannot run CartPole-v1\. Choose from: auto, serial, workers"):
-        Task("CartPole-v1").choose_backend("ale", 1)
+        Task("CartPole-v1").choose_backend("ale")
+
+
+def test_workers_end_when_their_environments_are_dropped():
+    environments = Task("CartPole-v1").open("workers", 1, np.random.SeedSequence(0))
+    [process] = multiprocessing.active_children()
+    del environments
+    assert not process.is_alive()

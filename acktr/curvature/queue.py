@@ -10,7 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -19,6 +19,7 @@ from acktr.curvature.factors import Decomposition
 from acktr.errors import CurvatureWarning
 
 _NOT_PENDING = -1
+_Result = TypeVar("_Result")
 Results = list[np.ndarray | None]  # None where a decomposition failed
 
 
@@ -34,6 +35,20 @@ def schedule_for(size: int, period: int | None = None, lag: int | None = None) -
     return Timing(default.period if period is None else period, default.lag if lag is None else lag)
 
 
+def in_background(name: str, function: Callable[[], _Result]) -> Future[_Result]:
+    """On a daemon thread. An executor's keeps the process alive, and takes no work once `__main__` ends."""
+    future: Future[_Result] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, name=name, daemon=True).start()
+    return future
+
+
 class _Worker:
     """The NumPy side of a queue."""
 
@@ -45,17 +60,7 @@ class _Worker:
 
     def submit(self, *snapshot: np.ndarray) -> None:
         copies = [array.copy() for array in snapshot]  # TensorFlow reuses the buffers
-        future: Future[Results] = Future()
-
-        def work() -> None:
-            try:
-                future.set_result(self._compute(copies))
-            except Exception as error:
-                future.set_exception(error)
-
-        self._job = copies, future
-        # A daemon, unlike an executor's thread, never keeps the process alive.
-        threading.Thread(target=work, name="acktr-decomposition", daemon=True).start()
+        self._job = copies, in_background("acktr-decomposition", lambda: self._compute(copies))
 
     def collect(self, length: int, *arrays: np.ndarray) -> list[np.ndarray]:
         """Takes a snapshot of that length, then the old results, which stay where a decomposition fails.
