@@ -16,6 +16,7 @@ import gymnasium as gym
 import numpy as np
 
 from acktr.acting import Actor
+from acktr.common.mujoco import follow_robot
 from acktr.common.serial import mask_reader
 from acktr.common.task import Task
 from acktr.errors import InputError, describe, missing_extra
@@ -69,6 +70,8 @@ def play(
         for episode in range(episodes):
             with _rendering(env, active=not video):
                 observation, info = env.reset(seed=None if episode else seed)
+            if task.is_mujoco and not episode:
+                follow_robot(env.unwrapped)
             actor.reset()
             returns.append(0.0)
             for _ in itertools.islice(itertools.count(), max_steps or (_VIDEO_STEPS if video else None)):

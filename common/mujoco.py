@@ -48,6 +48,17 @@ def make_stock_task(spec: EnvSpec, **options: Any) -> gym.Env[Any, Any]:
         mujoco.set_mju_user_warning(handler)
 
 
+def follow_robot(env: Any) -> None:
+    """Turns on the model's `track` camera, unless one was chosen. Gymnasium 1.4's stands still."""
+    import mujoco
+
+    camera, renderer = mujoco.mj_name2id(env.model, mujoco.mjtObj.mjOBJ_CAMERA, "track"), env.mujoco_renderer
+    if camera >= 0 and getattr(env, "camera_name", None) is None and getattr(env, "camera_id", None) is None:
+        renderer.camera_id = camera
+        if renderer.viewer:  # a window has a camera of its own
+            renderer.viewer.cam.type, renderer.viewer.cam.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, camera
+
+
 class EnvPoolEnvironments(Environments):
     backend = "envpool"
 

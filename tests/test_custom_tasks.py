@@ -136,6 +136,19 @@ main("eval ../run --json".split())"""
         assert np.nonzero(red[-1])[1].mean() > np.nonzero(red[0])[1].mean() + 2  # the ball moves right
 
 
+@pytest.mark.parametrize(("chosen", "used"), [({}, 0), ({"camera_id": -1}, -1)])
+def test_a_video_follows_the_robot_unless_a_camera_is_chosen(chosen, used, monkeypatch):
+    cameras = []
+
+    def render(self):
+        cameras.append(self.mujoco_renderer.camera_id)
+        return np.zeros((16, 16, 3), np.uint8)
+
+    monkeypatch.setattr("gymnasium.envs.mujoco.MujocoEnv.render", render)
+    ACKTR("HalfCheetah-v5", env_kwargs=chosen).play(video="a.mp4", max_steps=2)
+    assert cameras == [used] * 2
+
+
 def test_workers_import_the_named_module_in_the_runs_folder(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(toy_envs.Counter, "reset", toy_envs.Counter.reset)
