@@ -191,12 +191,13 @@ class KerasTrunk:
             features = features(argument) if isinstance(features, keras.Layer) else features
             if not isinstance(features, keras.KerasTensor):
                 raise TypeError(f"it returned {type(features).__name__}, not a Keras tensor or layer")
-            self._model = keras.Model(inputs, keras.layers.Flatten(dtype="float32")(features))
+            # The inputs are outputs too, as Keras 3.12 refuses one that the function does not use.
+            self._model = keras.Model(inputs, [keras.layers.Flatten(dtype="float32")(features), *inputs])
         except Exception as error:
             raise InputError(f"The network function failed on {argument}: {describe(error)}") from error
         finally:
             random.setstate(outside)
-        self.size = self._model.output.shape[-1]
+        self.size = self._model.outputs[0].shape[-1]
         for index, variable in enumerate(self._model.weights):
             weights.adopt(f"{name}/keras{index}", variable)
 
@@ -205,7 +206,7 @@ class KerasTrunk:
             pixels(x, part) if part.white else tf.reshape(x, [-1, *shape])
             for x, part, shape in zip(inputs, self._parts, self._shapes, strict=True)
         ]
-        return self._model(shaped, training=False)
+        return self._model(shaped, training=False)[0]
 
 
 def _keras_shape(part: Part) -> tuple[int, ...]:
