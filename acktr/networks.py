@@ -192,7 +192,8 @@ class KerasTrunk:
             if not isinstance(features, keras.KerasTensor):
                 raise TypeError(f"it returned {type(features).__name__}, not a Keras tensor or layer")
             # The inputs are outputs too, as Keras 3.12 refuses one that the function does not use.
-            self._model = keras.Model(inputs, [keras.layers.Flatten(dtype="float32")(features), *inputs])
+            outputs = [keras.layers.Flatten(dtype="float32")(x) for x in (features, *inputs)]
+            self._model = keras.Model(inputs, outputs)
         except Exception as error:
             raise InputError(f"The network function failed on {argument}: {describe(error)}") from error
         finally:
