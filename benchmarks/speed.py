@@ -57,6 +57,7 @@ def halfcheetah(out: Path) -> list[bool]:
         ratio("HalfCheetah over the limit", found["acktr"], found["limit"], least=0.6),
         ratio("HalfCheetah over stable-baselines' ACKTR", found["acktr"], found["sb2-acktr"], least=4),
         ratio("HalfCheetah over the faster PPO", found["acktr"], faster(found, "ppo-1", "ppo-16"), least=10),
+        *against_limit("HalfCheetah-v5", ["auto"], 0.6, out),
     ]
 
 

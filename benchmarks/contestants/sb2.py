@@ -21,7 +21,7 @@ class OldInterface(gym.Env):
     def __init__(self, index: int) -> None:
         self._env: Any = gymnasium.make(name, disable_env_checker=True)
         self._env.reset(seed=1000 * seed + index)
-        spaces: Any = self._env.observation_space, self._env.action_space
+        spaces: Any = [self._env.observation_space, self._env.action_space]
         self.observation_space, self.action_space = (gym.spaces.Box(s.low, s.high) for s in spaces)
 
     def reset(self) -> Any:
