@@ -1,7 +1,6 @@
 """Runs trainers as processes that take turns, so that a change in the machine's speed hits them all."""
 
 import json
-import math
 import os
 import subprocess
 import sys
@@ -48,8 +47,8 @@ class Contestant:
     def __init__(self, command: str, environments: Path) -> None:
         script, *arguments = command.split()
         python, self._errors = interpreter(script, environments), tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self.report: dict[str, Any] = {"steps": 0, "score": math.nan}
-        self.seconds, self.finished, started = 0.0, False, time.perf_counter()
+        self.report: dict[str, Any] = {"steps": 0}
+        self.seconds, started = 0.0, time.perf_counter()
         self.process = subprocess.Popen(
             [python, f"{script}.py", *arguments],
             cwd=CONTESTANTS,
@@ -83,5 +82,4 @@ class Contestant:
         elif self.process.wait():
             self._errors.seek(0)
             raise SystemExit(f"{self.process.args!r} failed:\n{self._errors.read()}")
-        self.finished = line is None
         return taken

@@ -71,9 +71,8 @@ def pong(out: Path) -> list[bool]:
     task = f"PongNoFrameskip-v4 1 {ENDLESS}"
     ours = {"acktr": f"ours {task}", "no-curvature": f"ours {task} curvature=none"}
     others = {"limit": "limit PongNoFrameskip-v4 32 auto", "a2c": f"sb3 a2c {task}", "ppo": f"sb3 ppo {task}"}
-    found = rates(
-        ours | others, out, seconds=6, rounds=3, warm_up=35 * 640
-    )  # past the frequent early decompositions
+    warm_up = 35 * 640  # past the frequent early decompositions
+    found = rates(ours | others, out, seconds=6, rounds=3, warm_up=warm_up)
     return [
         ratio("Pong over A2C", found["acktr"], found["a2c"], least=2.5),
         ratio("Pong over PPO", found["acktr"], found["ppo"], least=4),

@@ -21,7 +21,7 @@ def main(env: str, count: int, backend: str) -> None:
         environments.reset()
         for done, action in enumerate(itertools.cycle(actions), start=1):
             environments.step(action)
-            turns.after_update(done * count, np.nan)
+            turns.after_update(done * count)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ agent, turns = ACKTR(name, seed=int(seed), **settings), Turns()
 def take_turns(metrics: Metrics) -> None:
     # The CNN's decompositions repeat every 20 updates. None may go on in the background of another's turn.
     if agent.settings.network == "mlp" or metrics.nupdates % 20 == 15:
-        turns.after_update(metrics.total_timesteps, metrics.eprewmean, timings=agent.timings)
+        turns.after_update(metrics.total_timesteps, timings=agent.timings)
 
 
 with tempfile.TemporaryDirectory() as folder:

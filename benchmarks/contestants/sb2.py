@@ -1,19 +1,16 @@
 """stable-baselines 2.10.2's ACKTR on a MuJoCo task: sb2.py ENV SEED STEPS"""
 
 import sys
-from collections import deque
 from typing import Any
 
 import gym
 import gymnasium
-import numpy as np
 from stable_baselines import ACKTR
 from stable_baselines.common.callbacks import BaseCallback
 from stable_baselines.common.vec_env import DummyVecEnv, VecNormalize
 from turns import Turns
 
 name, seed = sys.argv[1], int(sys.argv[2])
-scores: Any = deque(maxlen=100)
 turns = Turns()
 
 
@@ -25,21 +22,17 @@ class OldInterface(gym.Env):
         self.observation_space, self.action_space = (gym.spaces.Box(s.low, s.high) for s in spaces)
 
     def reset(self) -> Any:
-        self._score = 0.0
         return self._env.reset()[0]
 
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, _ = self._env.step(action)
-        self._score += float(reward)
-        if terminated or truncated:
-            scores.append(self._score)
         return observation, reward, terminated or truncated, {}
 
 
 class TakeTurns(BaseCallback):
     def _on_rollout_start(self) -> None:
         if self.model.num_timesteps:
-            turns.after_update(self.model.num_timesteps, float(np.mean(scores)) if scores else np.nan)
+            turns.after_update(self.model.num_timesteps)
 
 
 environments = VecNormalize(DummyVecEnv([lambda index=index: OldInterface(index) for index in range(16)]))

@@ -9,7 +9,6 @@ from typing import Any
 
 import ale_py
 import gymnasium
-import numpy as np
 import torch
 from sb3_contrib import TRPO
 from stable_baselines3 import A2C, PPO
@@ -38,8 +37,7 @@ class TakeTurns(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         if self.model.num_timesteps:
-            scores = [episode["r"] for episode in self.model.ep_info_buffer]
-            turns.after_update(self.model.num_timesteps, float(np.mean(scores)) if scores else np.nan)
+            turns.after_update(self.model.num_timesteps)
 
 
 if "NoFrameskip" in name:
@@ -47,7 +45,7 @@ if "NoFrameskip" in name:
     trainer, count, settings = ATARI[algorithm]
     model = trainer("CnnPolicy", VecFrameStack(make_atari_env(name, count, seed), 4), seed=seed, **settings)
 else:
-    torch.set_num_threads(1)  # faster than two on these small networks
+    torch.set_num_threads(1)  # these networks are too small to share out
     trainer, count, settings = MUJOCO[algorithm]
     model = trainer("MlpPolicy", VecNormalize(make_vec_env(name, count, 1000 * seed)), seed=seed, **settings)
 model.learn(steps, callback=TakeTurns())

@@ -11,10 +11,9 @@ class Turns:
     def __init__(self) -> None:
         self._end = 0.0
 
-    def after_update(self, steps: int, score: float, **more: object) -> None:
-        """`score` is the mean of the last 100 episodes."""
+    def after_update(self, steps: int, **more: object) -> None:
         if time.perf_counter() >= self._end:
-            print(json.dumps({"steps": int(steps), "score": float(score), **more}), flush=True)
+            print(json.dumps({"steps": int(steps), **more}), flush=True)
             seconds = sys.stdin.readline()
             if not seconds:
                 sys.exit()
