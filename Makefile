@@ -1,8 +1,7 @@
 # Every target sets up what it needs in .venv. PYTHON must be 3.11 to 3.13.
 PYTHON ?= python3
 BIN := .venv/bin
-# Compiling only the modules that get imported shortens the set-up.
-INSTALL := $(BIN)/pip install --quiet --no-compile
+# Modules are compiled when they are first imported, which shortens the set-up.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-oldest
@@ -20,23 +19,26 @@ lint: .venv/dev
 	$(BIN)/mypy
 
 # The tests, on the lowest version of each dependency that pyproject.toml allows.
-test-oldest: .venv/created
-	$(BIN)/pip install --quiet uv
+test-oldest: .venv/uv
 	$(BIN)/uv venv --clear --seed --python $(PYTHON) .venv-oldest
 	$(BIN)/uv pip install --python .venv-oldest --compile-bytecode --resolution lowest-direct -e ".[all]" --group test
 	.venv-oldest/bin/pytest -n 2 --dist worksteal
 
 .venv/created:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "pip>=25.1"
+	touch $@
+
+# uv installs in a fraction of pip's time, but does not read pip's configuration, so the demo keeps to pip.
+.venv/uv: .venv/created
+	$(BIN)/pip install --quiet "uv>=0.7"
 	touch $@
 
 .venv/mujoco: .venv/created pyproject.toml
 	@echo "Installing TensorFlow and MuJoCo into .venv. This takes a few minutes, once."
-	$(INSTALL) -e ".[mujoco]"
+	$(BIN)/pip install --quiet --no-compile -e ".[mujoco]"
 	touch $@
 
-.venv/dev: .venv/created pyproject.toml
-	@echo "Installing all extras and the test tools into .venv. This takes a few minutes, once."
-	$(INSTALL) -e ".[all]" --group test --group lint
+.venv/dev: .venv/uv pyproject.toml
+	@echo "Installing all extras and the test tools into .venv."
+	$(BIN)/uv pip install --quiet --python .venv -e ".[all]" --group test --group lint
 	touch $@
