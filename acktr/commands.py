@@ -19,11 +19,8 @@ if TYPE_CHECKING:
 
 __all__: list[str] = []
 
-_RETUNED = (
-    "stats_interval",
-    "stats_decay",
-    "decompose_every",
-)  # in an older run, its preset had other values
+# In an older run, its preset had other values for these.
+_RETUNED = ("stats_interval", "stats_decay", "decompose_every")
 
 
 def train(
@@ -85,9 +82,8 @@ def bench(thresholds: Sequence[tuple[str, float]], **options: Any) -> None:
     from acktr.bench.command import bench
 
     values = {name: options.pop(name) for name in config.FIELDS if name in options}
-    values |= {
-        name: [values[name]] for name in ("env_kwargs", "wrappers") if name in values
-    }  # they only add up
+    for name in {"env_kwargs", "wrappers"} & set(values):  # these add up, and make no ablation
+        values[name] = [values[name]]
     bench(thresholds=dict(thresholds), values=values, **options)
 
 

@@ -149,9 +149,8 @@ def fit(task: Task, settings: Settings, given: Mapping[str, Any]) -> Settings:
         raise InputError(
             "whole_episodes is for one environment and an MLP with no recurrent cell. Turn it off."
         )
-    length = given.get(
-        "rollout_steps", -(-settings.batch_size // count)
-    )  # the other settings suit the batch size
+    # The other settings suit the batch size, so that is kept.
+    length = given.get("rollout_steps", -(-settings.batch_size // count))
     size = count * length * int(np.prod(task.observations.shape)) * task.observations.dtype.itemsize
     if size > config.MAX_ROLLOUT_BYTES:
         raise InputError(

@@ -67,7 +67,7 @@ class Learner:
         self._trainables = {"actor": self._actor} | ({"critic": self._critic} if self._critic else {})
 
         graph = functools.partial(QuickFunction, optimize=self._compiled or not policy.is_mlp)
-        self._statistics = graph(lambda batch: self._actor.optimizer.update_statistics(batch))
+        self._statistics = graph(self._actor.observe)
         self._gradients = graph(self._actor.gradients, jit_compile=self._compiled)
         self._background = Background("acktr-critic")
         self._step = graph(self._step_actor)
@@ -109,17 +109,16 @@ class Learner:
     def _update_actor(
         self, batch: Batch, rollout: Rollout, observes: bool, schedule: Sequence[float], stopwatch: Stopwatch
     ) -> list[float]:
-        if observes and isinstance(self._actor, Natural):
+        if observes and self._settings.optimizer == "kfac":
             self._statistics(batch)
             stopwatch.lap("statistics")
         gradients, logged = self._gradients(batch, rollout.activations)
         rollout.activations.clear()  # they hold for the present weights only, and are large
         stopwatch.lap("gradient")
-        before = self._queue_seconds()
+        before = self._actor.queue_seconds()
         figures = self._step(batch, gradients, logged, tf.constant(schedule, tf.float32))
-        stopwatch.lap(
-            "step", {phase: seconds - before[phase] for phase, seconds in self._queue_seconds().items()}
-        )
+        after = self._actor.queue_seconds()
+        stopwatch.lap("step", {phase: after[phase] - before[phase] for phase in after})
         return figures.numpy().tolist()
 
     def _step_actor(
@@ -154,16 +153,10 @@ class Learner:
         def step(done: tf.Tensor, cause: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             return done + 1, tf.maximum(cause, critic.descend(batch, gradients(batch)[0]).skip_cause)
 
-        if observes and isinstance(critic, Natural):
-            critic.optimizer.update_statistics(batch)
+        if observes:
+            critic.observe(batch)
         steps = self._settings.critic_steps
         return tf.while_loop(lambda done, _: done < steps, step, (0, 0.0), parallel_iterations=1)[1]
-
-    def _queue_seconds(self) -> dict[str, float]:
-        if not isinstance(self._actor, Natural):
-            return {}
-        optimizer = self._actor.optimizer
-        return {"decomposition": optimizer.seconds_decomposing, "waiting": optimizer.seconds_waited}
 
     def _make_actor(self) -> Trainable:
         settings, log_std = self._settings, self._policy.log_std
@@ -235,8 +228,7 @@ class Learner:
 
     def _build(self, batch: Batch) -> None:
         for trainable in self._trainables.values():
-            if isinstance(trainable, Natural):
-                trainable.optimizer.build(batch)  # here, so that its check stays out of the graph
+            trainable.build(batch)  # here, so that its check stays out of the graph
         for name, variable in self._state().items() if self._stored else ():
             if name not in self._stored or self._stored[name].shape != variable.shape:
                 raise InputError(f"The checkpoint's {name} does not fit the network. Use init_from instead.")

@@ -119,9 +119,8 @@ class Layer:
         @tf.custom_gradient
         def known(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, Any]:
             def backward(dy: tf.Tensor) -> list[tf.Tensor]:
-                unused = tf.nn.bias_add(
-                    tf.nn.conv2d(x, kernel, stride, "VALID"), bias
-                )  # pruned from the graph
+                # This forward pass is pruned from the graph.
+                unused = tf.nn.bias_add(tf.nn.conv2d(x, kernel, stride, "VALID"), bias)
                 return tf.gradients(unused, [x, kernel, bias], tf.raw_ops.ReluGrad(gradients=dy, features=y))
 
             return y, backward

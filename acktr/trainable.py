@@ -47,6 +47,16 @@ class Trainable(abc.ABC):
     ) -> Outcome:
         """One step. `schedule` is a new KL bound and learning rate."""
 
+    def build(self, batch: Batch) -> None:  # noqa: B027
+        """Creates any state that depends on the batch."""
+
+    def observe(self, batch: Batch) -> None:  # noqa: B027
+        """Adds the batch to any curvature statistics."""
+
+    def queue_seconds(self) -> dict[str, float]:
+        """The time that decompositions have taken so far, by the stopwatch's phase."""
+        return {}
+
     def gradients(self, batch: Batch, by_step: Sequence[Activations] = ()) -> Evaluation:
         """`by_step` is what acting computed at the present weights. It spares a forward pass."""
         if not self._in_chunks:
@@ -87,6 +97,15 @@ class Natural(Trainable):
     ) -> None:
         super().__init__(objective, variables, in_chunks)
         self.optimizer = KfacOptimizer(lambda batch: objective(batch)[:2], variables, **options)
+
+    def build(self, batch: Batch) -> None:
+        self.optimizer.build(batch)
+
+    def observe(self, batch: Batch) -> None:
+        self.optimizer.update_statistics(batch)
+
+    def queue_seconds(self) -> dict[str, float]:
+        return {"decomposition": self.optimizer.seconds_decomposing, "waiting": self.optimizer.seconds_waited}
 
     def descend(
         self, batch: Batch, gradients: Sequence[tf.Tensor], schedule: tf.Tensor | None = None

@@ -57,9 +57,8 @@ class Actions:
     def geometry(self) -> tuple[np.ndarray, ...]:
         """A Box's centre and radius, and the bounds that an action is clipped to."""
         whole = np.issubdtype(self.dtype, np.integer)
-        largest = (
-            2.0**52 if whole else min(1e30, float(np.finfo(self.dtype).max))
-        )  # often stands for infinity
+        # A type's largest number often stands for infinity.
+        largest = 2.0**52 if whole else min(1e30, float(np.finfo(self.dtype).max))
         low, high = (np.clip(np.array(bound, float), -largest, largest) for bound in (self.low, self.high))
         bounded = (low > -largest) & (high < largest)
         # Unbounded on either side, it starts near 0 in units of 1.

@@ -55,9 +55,8 @@ class GivenEnvironments(Environments):
         except Exception as error:
             raise EnvironmentFault.caused_by(error, None) from error
         life_lost, reported = info.get("life_lost", False), info.get("monitored")
-        rewards, terminated, truncated, life_lost = map(
-            np.array, (rewards, terminated, truncated, life_lost)
-        )  # copies
+        # Copies, as a vector environment may reuse its arrays.
+        rewards, terminated, truncated, life_lost = map(np.array, (rewards, terminated, truncated, life_lost))
         return Step(observations, rewards, terminated, truncated, final, life_lost, idle, reported)
 
     def close(self) -> None:

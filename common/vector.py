@@ -102,6 +102,10 @@ def seed_global_generators(seed: int) -> None:
     np.random.seed(seed)
 
 
-def usable_cores() -> int:
+def core_ids() -> list[int]:
     """The cores that this process may run on, which a scheduler may have narrowed."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    return len(core_ids())

@@ -73,9 +73,8 @@ class WorkerEnvironments(Environments):
         fields = zip(*(step[:_ARRAYS] for step in self._gather(self._timeout)), strict=True)
         arrays: list[Any] = [np.concatenate(shares) for shares in fields]
         step = Step(*arrays)
-        return (
-            step if step.starts.any() else step._replace(final_observations=step.observations)
-        )  # no copy is kept
+        # Unless an episode ended, a rollout need not hold the observations twice.
+        return step if step.starts.any() else step._replace(final_observations=step.observations)
 
     def close(self) -> None:
         self._end()

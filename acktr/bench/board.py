@@ -42,7 +42,8 @@ class Board:
 
     def finish(self, run: Run, failure: str | None) -> None:
         with self._lock:
-            del self._left[run.name]
+            unreported = self._left.pop(run.name)
+            self._trained += 0 if failure else unreported
             print(f"Failed: {run.name}. {failure}" if failure else f"Done: {run.name}", flush=True)
             self._show()
 

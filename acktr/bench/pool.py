@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import queue
 import re
 import subprocess
@@ -15,6 +14,7 @@ from pathlib import Path
 from acktr.bench.board import Board
 from acktr.bench.plan import Run
 from acktr.bench.results import path_of
+from acktr.common.vector import core_ids
 from acktr.runs.signals import Signals
 
 
@@ -28,9 +28,7 @@ class Pool:
 
     def run(self, runs: Sequence[Run], board: Board) -> None:
         """A signal saves the runs under way, and is then raised."""
-        cores = sorted(
-            os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-        )
+        cores = core_ids()
         width = min(self._jobs or len(cores), len(runs))
         for slot in range(width):
             self._free.put(cores[slot % len(cores) :: width])

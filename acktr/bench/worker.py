@@ -1,12 +1,16 @@
 """The process of one run: `python -m acktr.bench.worker ORDER`. It prints its steps as they grow."""
 
 import json
+import math
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 from acktr.errors import InputError, TrainingError
+
+_SECONDS_BETWEEN_REPORTS = 0.25
 
 
 def main(order: str) -> int:
@@ -15,10 +19,16 @@ def main(order: str) -> int:
         os.sched_setaffinity(0, cores)
     from acktr.bench import job, plan
 
+    due = -math.inf
+
+    def report_steps(steps: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+            print(f"\nacktr steps {steps}", flush=True)
+
     try:
-        job.carry_out(
-            plan.Run(**fields), Path(out), lambda steps: print(f"\nacktr steps {steps}", flush=True)
-        )
+        job.carry_out(plan.Run(**fields), Path(out), report_steps)
     except (InputError, TrainingError, OSError) as error:
         print(error, file=sys.stderr)
         return 1

@@ -30,9 +30,7 @@ class StepInfo(NamedTuple):
     vFv: tf.Tensor  # before the clip
     kl: tf.Tensor  # measured with `measure_kl`, else predicted: scale² · vFv / 2
     scale: tf.Tensor  # what the trust region multiplied the step by
-    skipped: (
-        tf.Tensor
-    )  # the weights did not move, because something was not finite or the bound would not hold
+    skipped: tf.Tensor  # the weights did not move: something was not finite, or the bound would not hold
 
 
 class Proposal(NamedTuple):

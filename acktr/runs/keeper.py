@@ -55,7 +55,7 @@ class Keeper:
     def report(self, metrics: Metrics, episodes: Sequence[Episode]) -> None:
         self._logs.report(metrics, episodes)
         score = metrics.eval_return
-        if not self._settings.eval_every and len(self._progress.episodes) == RECENT_EPISODES:
+        if episodes and not self._settings.eval_every and len(self._progress.episodes) == RECENT_EPISODES:
             score = metrics.eprewmean  # fewer would favour luck
         if score >= self._best_score:
             self._best_score = score
@@ -68,9 +68,7 @@ class Keeper:
     def save(self) -> None:
         self._logs.sync()
         self._folder.write_checkpoint(self._snapshot(True))
-        if (
-            self._unsaved_best or self._best_score == -math.inf
-        ):  # until there is a score, the latest is the best
+        if self._unsaved_best or self._best_score == -math.inf:  # with no score yet, the latest is the best
             (self._unsaved_best or self._snapshot(False)).write(self._folder.path / BEST)
         progress = self._progress
         self._folder.write_summary(

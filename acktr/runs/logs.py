@@ -34,9 +34,8 @@ class Logs:
             events = folder / f"events.out.tfevents.{time.time_ns()}.acktr"
             self._events = RecordWriter(stack.enter_context(events.open("wb")))
             self._event(file_version="brain.Event:2")
-            self._event(
-                step=progress.steps + 1, session_log=SessionLog(status=SessionLog.START)
-            )  # drops later ones
+            # TensorBoard drops the earlier files' events from this step on.
+            self._event(step=progress.steps + 1, session_log=SessionLog(status=SessionLog.START))
             self._files = stack.pop_all()
 
     def __enter__(self) -> Self:
