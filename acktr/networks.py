@@ -1,6 +1,7 @@
 """The layers that policies are built from."""
 
 import math
+import operator
 import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ class Ops(NamedTuple):
     """Dense and recurrent layers also run in NumPy, as a TensorFlow call costs as much as a vector step."""
 
     read: Callable[[tf.Variable], Any]
+    matmul: Callable[[Any, Any], Any]
     concat: Callable[[Sequence[Any], int], Any]
     exp: Callable[[Any], Any]
     activations: Mapping[str, Callable[[Any], Any]]
@@ -26,6 +28,7 @@ class Ops(NamedTuple):
 
 TENSORFLOW = Ops(
     lambda variable: variable,
+    operator.matmul,
     tf.concat,
     tf.exp,
     {"linear": lambda x: x, "tanh": tf.tanh, "relu": tf.nn.relu, "elu": tf.nn.elu},
@@ -39,7 +42,7 @@ _NUMPY_ACTIVATIONS: Mapping[str, Callable[[Any], Any]] = {
 
 
 def numpy_ops(read: Callable[[tf.Variable], np.ndarray]) -> Ops:
-    return Ops(read, np.concatenate, np.exp, _NUMPY_ACTIVATIONS)
+    return Ops(read, np.ndarray.dot, np.concatenate, np.exp, _NUMPY_ACTIVATIONS)  # `@` takes longer to call
 
 
 class Weights:
@@ -102,12 +105,9 @@ class Layer:
 
     def dense(self, ops: Ops) -> Callable[[Any], Any]:
         """In NumPy, the function at the present weights."""
-        kernel, bias, activation = (
-            ops.read(self.kernel),
-            ops.read(self.bias),
-            ops.activations[self._activation],
-        )
-        return lambda x: activation(x @ kernel + bias)
+        kernel, bias, matmul = ops.read(self.kernel), ops.read(self.bias), ops.matmul
+        activation = ops.activations[self._activation]
+        return lambda x: activation(matmul(x, kernel) + bias)
 
     def convolve(self, x: tf.Tensor, stride: int = 1, padding: str = "VALID") -> tf.Tensor:
         y = tf.nn.bias_add(tf.nn.conv2d(x, self.kernel, stride, padding), self.bias)

@@ -244,7 +244,8 @@ class ActorCritic:
 
         if self._behaviour is None:
             values = dict(zip(map(id, self.variables.values()), self._read(), strict=True))
-            ops = numpy_ops(lambda variable: np.asarray(values[id(variable)]))
+            # A vector becomes a row, which NumPy need not broadcast for a lone environment.
+            ops = numpy_ops(lambda variable: np.atleast_2d(values[id(variable)]))
             std = None if self.log_std is None else np.exp(ops.read(self.log_std))
             self._behaviour = Behaviour(
                 self.stepper(ops) if self.is_mlp else through_graph, self.actions, std

@@ -55,11 +55,11 @@ class Actions:
 
     @functools.cached_property
     def geometry(self) -> tuple[np.ndarray, ...]:
-        """A Box's centre and radius, and the bounds that an action is clipped to."""
+        """A Box's centre and radius, and the bounds that an action is clipped to: each [1, elements]."""
         whole = np.issubdtype(self.dtype, np.integer)
         # A type's largest number often stands for infinity.
         largest = 2.0**52 if whole else min(1e30, float(np.finfo(self.dtype).max))
-        low, high = (np.clip(np.array(bound, float), -largest, largest) for bound in (self.low, self.high))
+        low, high = (np.clip(np.array([bound], float), -largest, largest) for bound in (self.low, self.high))
         bounded = (low > -largest) & (high < largest)
         # Unbounded on either side, it starts near 0 in units of 1.
         centre, radius = np.where(bounded, (high + low) / 2, np.clip(0, low, high)), (high - low) / 2
@@ -71,7 +71,7 @@ class Actions:
             inside = actions + self.starts
         else:
             centre, radius, low, high = self.geometry
-            inside = np.fmin(np.fmax(centre + radius * actions, low), high)
+            inside = np.fmin(np.fmax(centre + radius * actions.astype(float), low), high)
             inside = inside if self.dtype.startswith("float") else np.rint(inside)
         return inside.astype(self.dtype).reshape(len(actions), *self.shape)
 

@@ -1,6 +1,5 @@
 """Raw scores of whole episodes."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -19,14 +18,15 @@ class EpisodeTracker:
         self._scores, self._lengths = np.zeros(count), np.zeros(count, int)
         self._monitored = False
 
-    def record(self, step: Step, max_steps: float = math.inf) -> list[Episode]:
+    def record(self, step: Step, max_steps: int | None = None) -> list[Episode]:
         """Adds a step. Returns the episodes that it ended, or took to `max_steps`. A lost life ends none."""
         self._monitored |= bool(step.reported)
         if self._monitored:  # it sits inside the wrappers that scale rewards and split games
             return [Episode(score, length, index) for index, (score, length) in (step.reported or {}).items()]
         self._scores += step.rewards
         self._lengths += np.logical_not(step.idle)
-        ended = np.flatnonzero(step.terminated | step.truncated | (self._lengths >= max_steps))
+        over = step.terminated | step.truncated
+        [ended] = (over if max_steps is None else over | (self._lengths >= max_steps)).nonzero()
         if not ended.size:
             return []
         episodes = [Episode(float(self._scores[i]), int(self._lengths[i]), int(i)) for i in ended]

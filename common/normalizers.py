@@ -21,7 +21,7 @@ class RunningMoments:
         self.set_state({"count": count, "mean": self.mean + share * shift, "variance": within + between})
 
     def standardize(self, rows: np.ndarray) -> np.ndarray:
-        return self.rescale(rows - self.mean)
+        return self.rescale(rows - self._mean_row)
 
     def rescale(self, rows: np.ndarray) -> np.ndarray:
         return np.minimum(np.maximum(rows * self.inverse_std, _LOWEST), _HIGHEST).astype(np.float32)
@@ -31,7 +31,8 @@ class RunningMoments:
 
     def set_state(self, state: dict[str, np.ndarray]) -> None:
         self.count, self.mean, self.variance = state["count"], state["mean"], state["variance"]
-        self.inverse_std = 1 / (np.sqrt(self.variance) + _RESOLUTION * (1 + np.abs(self.mean)))
+        self._mean_row = self.mean[None]  # as rows, they need no broadcasting for a lone environment
+        self.inverse_std = 1 / (np.sqrt(self.variance) + _RESOLUTION * (1 + np.abs(self._mean_row)))
 
 
 class RewardScaler:

@@ -90,8 +90,9 @@ class Observations:
 
     def pack(self, observation: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """One observation, or a batch as Gymnasium's vector environments give it → [*batch, *shape]."""
-        arrays = [self._take(observation, part) for part in self.parts]
-        for part, array in zip(self.parts, arrays, strict=True):
+        arrays = []
+        for part in self.parts:
+            arrays.append(array := self._take(observation, part))
             if array.shape != batch + part.shape:
                 raise InputError(f"{part.name} should have shape {batch + part.shape}, not {array.shape}.")
         return arrays[0] if len(arrays) == 1 else np.concatenate([a.reshape(*batch, -1) for a in arrays], -1)

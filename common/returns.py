@@ -18,8 +18,9 @@ def generalized_advantages(
     """
     advantages = rewards + gamma * next_values - values
     carried = gamma * gae_lambda * ~ended
-    for t in reversed(range(len(rewards) - 1)):
-        advantages[t] += carried[t] * advantages[t + 1]
+    later = advantages[-1]
+    for now, share in zip(advantages[-2::-1], carried[-2::-1], strict=True):
+        later = np.add(now, share * later, now)
     return advantages
 
 
