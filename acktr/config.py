@@ -89,9 +89,7 @@ class Settings:
     target_kl: float = _setting(0.0, "adapt the learning rate to keep the KL near this; 0 for never", least=0)
     momentum: float = _setting(0.0, "of the actor or the shared trunk", least=0, below=1)
     log_std_rate: float = _setting(0.3, "the log-std's share of its natural gradient", least=0)
-    log_std_curvature: bool = _setting(
-        True, "without it, as in the 2017 code, only the damping slows the log-std"
-    )
+    log_std_curvature: bool = _setting(True, "its Fisher block of 2, or else the 2017 code's 2/(Nσ²)")
     entropy_coef: float = _setting(0.0, "weight of the entropy bonus", least=0)
     value_coef: float = _setting(0.25, "weight of the squared value error in a joint update", above=0)
     value_std: float = _setting(0.5, "the value's unit in a joint update's trust region", above=0)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from acktr import paper_block
 from acktr.calls import QuickFunction
 from acktr.common.stopwatch import Stopwatch
 from acktr.config import LOG_STD_LIMITS, NETWORKS, Settings
-from acktr.curvature.blocks import Identity
 from acktr.curvature.layers import KINDS
 from acktr.curvature.queue import schedule_for
 from acktr.errors import InputError, TrainingError
@@ -38,13 +38,6 @@ class UpdateReport(NamedTuple):
     vFv: float
     scale: float
     skipped: str | None  # why the actor or the critic did not move
-
-
-class DampingAlone(Identity):
-    """λI: what the 2017 code's log-std block comes to, since it is built from the batch's mean gradient."""
-
-    def multiply(self, matrix: tf.Tensor, power: float) -> tf.Tensor:
-        return matrix * self.options.damping() ** power
 
 
 class Learner:
@@ -160,11 +153,12 @@ class Learner:
 
     def _make_actor(self) -> Trainable:
         settings, log_std = self._settings, self._policy.log_std
+        is_fisher = settings.log_std_curvature or log_std is None
         return self._make(
             settings.optimizer,
             self._losses.joint if settings.is_joint else self._losses.actor,
             self._policy.trainable("actor", "policy", *(("critic", "value") if settings.is_joint else ())),
-            blocks=[] if settings.log_std_curvature or log_std is None else [(log_std, DampingAlone)],
+            blocks=[] if is_fisher else [(log_std, paper_block.block_for(log_std))],
             damping=settings.damping,
             stats_decay=settings.stats_decay,
             momentum=settings.momentum,

@@ -17,7 +17,7 @@ LAYERS = [
     ["runs"],
     ["learner"],
     ["trainable"],
-    ["losses"],
+    ["losses", "paper_block"],
     ["runner"],
     ["policies"],
     ["recurrent", "context", "behaviour"],

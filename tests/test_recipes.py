@@ -50,9 +50,8 @@ def test_the_papers_inputs_are_the_previous_observation_the_policy_and_the_time(
 @pytest.mark.parametrize("reward_scale", [1, 1000], ids=["within the clip", "clipped"])
 def test_the_papers_recipe_takes_the_steps_of_the_2017_code(reward_scale):
     linear = {"hidden_sizes": (), "critic_hidden_sizes": (), "cold_steps": 0, "critic_cold_steps": 0}
-    runner, policy = runner_for(
-        toy_envs.Echo, "paper-mujoco", rollout_steps=40, reward_scale=reward_scale, **linear
-    )
+    own = {"rollout_steps": 40, "reward_scale": reward_scale, "initial_log_std": -1}
+    runner, policy = runner_for(toy_envs.Echo, "paper-mujoco", **own, **linear)
     rollout = runner.collect(np.random.default_rng(0), Stopwatch())
     x = np.c_[(*rollout.inputs, np.ones(40))].astype(float)
 
@@ -71,10 +70,11 @@ def test_the_papers_recipe_takes_the_steps_of_the_2017_code(reward_scale):
     assert (min(clips) < 1) == (reward_scale > 1)
     np.testing.assert_allclose(weights() - start, expected - start, rtol=0.01, atol=1e-6)
 
-    # Only the damping holds the log-std back. It starts at 0, where d log π / d log σ is ε² − 1.
-    advantages = (rollout.advantages - rollout.advantages.mean()) / rollout.advantages.std()
-    ascent = np.mean(advantages * ((rollout.actions[:, 0] - rollout.inputs[2][:, 0]) ** 2 - 1))
-    assert policy.log_std.numpy() == pytest.approx(0.03 * 0.1 * report.scale * ascent / 0.0103, rel=0.01)
+    # d log π / d log σ is ε² − 1. stable-baselines 2.10.2's optimizer gives the authors' graph 2 / (N σ²).
+    advantages, std = (rollout.advantages - rollout.advantages.mean()) / rollout.advantages.std(), np.exp(-1)
+    ascent = np.mean(advantages * (((rollout.actions[:, 0] - rollout.inputs[2][:, 0]) / std) ** 2 - 1))
+    step = 0.03 * 0.1 * report.scale * ascent / (2 / (40 * std**2) + 0.0103)
+    assert policy.log_std.numpy() + 1 == pytest.approx(step, rel=0.01)
 
 
 @pytest.mark.parametrize(

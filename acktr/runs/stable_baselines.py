@@ -104,7 +104,8 @@ def _policy_head(
 ) -> dict[str, np.ndarray]:
     kernel, bias = arrays["policy/kernel"], arrays["policy/bias"]
     if log_std is not None and log_std.size == len(actions.low):  # its means are in the environment's units
-        centre, radius = actions.geometry[0], np.maximum(actions.geometry[1], 1e-30)
+        [centre], [radius], *_ = actions.geometry
+        radius = np.maximum(radius, 1e-30)
         scaled = {
             "kernel": kernel / radius,
             "bias": (bias - centre) / radius,
