@@ -18,7 +18,7 @@ from acktr.presets import PRESETS
 __all__ = ["PRESETS", "Settings"]
 
 Activation = Literal["tanh", "relu", "elu"]
-Optimizer = Literal["kfac", "rmsprop", "adam"]
+Optimizer = Literal["kfac", "rmsprop", "torch_rmsprop", "adam"]
 Schedule = Literal["constant", "linear", "middle_drop", "double_linear_con", "double_middle_drop"]
 MAX_CONFIG_BYTES = 2**20
 MAX_ROLLOUT_BYTES = 2**32

@@ -82,15 +82,20 @@ _PAPER_MUJOCO = {
 _A2C = {
     "num_envs": 16,
     "rollout_steps": 5,
-    "optimizer": "rmsprop",
     "learning_rate_schedule": "linear",
     "joint_update": True,
     "normalize_advantages": False,
-    "entropy_coef": 0.01,
     "log_std_rate": 1.0,
     "log_interval": 10,
 }
-_A2C_IMAGES = {**_A2C, "gae_lambda": 1.0, "network": "cnn", "shared_trunk": True}
+_A2C_IMAGES = {
+    **_A2C,
+    "optimizer": "rmsprop",
+    "entropy_coef": 0.01,
+    "gae_lambda": 1.0,
+    "network": "cnn",
+    "shared_trunk": True,
+}
 
 PRESETS: Mapping[str, Mapping[str, Any]] = {
     "continuous": {},
@@ -99,7 +104,7 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
     "atari": {**_IMAGES, **_ATARI},
     "paper-mujoco": _PAPER_MUJOCO,
     "paper-atari": _PAPER_ATARI,
-    "a2c": {**_A2C, "value_coef": 0.5, "initial_log_std": -0.5},
+    "a2c": {**_A2C, "optimizer": "torch_rmsprop", "value_coef": 0.5, "initial_log_std": -0.5},
     "a2c-images": _A2C_IMAGES,
     "a2c-atari": {**_A2C_IMAGES, **_ATARI},
 }

@@ -119,7 +119,11 @@ class Natural(Trainable):
 
 
 class FirstOrder(Trainable):
-    """RMSProp as in OpenAI baselines' A2C, or Adam, on a clipped gradient. It has no trust region."""
+    """RMSProp or Adam, on a clipped gradient. It has no trust region.
+
+    `rmsprop` is TensorFlow's, as in OpenAI baselines: its mean square starts at 1, and ε is inside the root,
+    which slows any gradient below 0.003. `torch_rmsprop` is PyTorch's: it starts at 0, with ε outside.
+    """
 
     def __init__(
         self,
@@ -131,12 +135,12 @@ class FirstOrder(Trainable):
         max_norm: float,
     ) -> None:
         super().__init__(objective, variables, in_chunks)
-        self._is_adam, self._rate, self._max_norm = kind == "adam", rate, max_norm
+        self._kind, self._rate, self._max_norm = kind, rate, max_norm
         self._values = Variables(variables).values
         self.optimizer = state = tf.Module()
         state.steps = tf.Variable(0.0)
         state.means = [tf.Variable(tf.zeros_like(value)) for value in self._values]
-        start = tf.zeros_like if self._is_adam else tf.ones_like  # RMSProp has no bias correction
+        start = tf.ones_like if kind == "rmsprop" else tf.zeros_like
         state.squares = [tf.Variable(start(value)) for value in self._values]
 
     def descend(
@@ -147,29 +151,28 @@ class FirstOrder(Trainable):
 
         def move() -> None:
             steps = state.steps.assign_add(1)
-            for value, mean, square, grad in zip(
-                self._values, state.means, state.squares, clipped, strict=True
-            ):
-                common = {"var": value.handle, "grad": grad, "lr": rate}
-                if self._is_adam:
-                    decays = {
-                        "beta1": 0.9,
-                        "beta2": 0.999,
-                        "beta1_power": 0.9**steps,
-                        "beta2_power": 0.999**steps,
-                    }
-                    tf.raw_ops.ResourceApplyAdam(
-                        m=mean.handle, v=square.handle, epsilon=1e-8, **decays, **common
-                    )
-                else:
-                    tf.raw_ops.ResourceApplyRMSProp(
-                        mom=mean.handle, ms=square.handle, rho=0.99, momentum=0.0, epsilon=1e-5, **common
-                    )
+            for slots in zip(self._values, state.means, state.squares, clipped, strict=True):
+                self._move(*slots, rate, steps)
 
         finite = tf.math.is_finite(norm)
         tf.cond(finite, move, lambda: None)
         scale = tf.where(finite, tf.minimum(self._max_norm / norm, 1), 0.0)
         return Outcome(float("nan"), float("nan"), scale, tf.where(finite, 0.0, 2.0))
+
+    def _move(
+        self, value: Any, mean: Any, square: Any, gradient: tf.Tensor, rate: Any, steps: tf.Tensor
+    ) -> None:
+        common = {"var": value.handle, "grad": gradient, "lr": rate}
+        if self._kind == "rmsprop":
+            tf.raw_ops.ResourceApplyRMSProp(
+                mom=mean.handle, ms=square.handle, rho=0.99, momentum=0.0, epsilon=1e-5, **common
+            )
+            return
+        adam = functools.partial(tf.raw_ops.ResourceApplyAdam, m=mean.handle, v=square.handle, **common)
+        if self._kind == "adam":
+            adam(beta1=0.9, beta2=0.999, beta1_power=0.9**steps, beta2_power=0.999**steps, epsilon=1e-8)
+        else:  # Adam without momentum or bias correction
+            adam(beta1=0.0, beta2=0.99, beta1_power=0.0, beta2_power=0.0, epsilon=1e-5)
 
 
 def _join(by_step: Sequence[Activations], rows: slice, size: int) -> Activations | None:

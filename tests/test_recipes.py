@@ -112,7 +112,7 @@ def test_the_papers_recipe_learns_from_batches_of_any_size_and_resumes_its_rate(
     assert low < 4.7 < 5.3 < high
 
 
-@pytest.mark.parametrize("kind", ["rmsprop", "adam"])
+@pytest.mark.parametrize("kind", ["rmsprop", "torch_rmsprop", "adam"])
 def test_first_order_steps_follow_their_formulas_and_skip_a_nan(kind):
     variable = tf.Variable([1.0, 2.0])
     trainable = FirstOrder(None, [variable], False, kind, rate=0.1, max_norm=0.5)
@@ -121,9 +121,10 @@ def test_first_order_steps_follow_their_formulas_and_skip_a_nan(kind):
         assert trainable.descend(None, [tf.constant([np.nan, 1])]).skip_cause == 2
         assert trainable.descend(None, [tf.constant(gradient, tf.float32)]).skip_cause == 0
         gradient *= min(1, 0.5 / np.linalg.norm(gradient))
-        if kind == "rmsprop":
+        if kind != "adam":
             square = 0.99 * square + 0.01 * gradient**2
-            expected -= 0.1 * gradient / np.sqrt(square + 1e-5)
+            root = np.sqrt(square + 1e-5) if kind == "rmsprop" else np.sqrt(square) + 1e-5
+            expected -= 0.1 * gradient / root
         else:
             mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
             expected -= 0.1 * mean / (1 - 0.9**step) / np.sqrt(square / (1 - 0.999**step))
