@@ -45,6 +45,10 @@ class Actor:
             self._state = self._state.copy()
             self._state[which] = 0
 
+    def _go_on(self, packed: np.ndarray, masks: np.ndarray | None, starts: np.ndarray | None) -> np.ndarray:
+        self.reset(starts)
+        return self._act(packed, masks)
+
     def _act(self, packed: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         policy = self._policy
         state = (

@@ -7,20 +7,18 @@ import dataclasses
 import os
 import statistics
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 
-from acktr import config, evaluation, fitting, runtime
+from acktr import config, evaluation, fitting
 from acktr.acting import Actor
-from acktr.common.normalizers import RunningMoments
 from acktr.common.stopwatch import Stopwatch
 from acktr.common.task import EnvLike, Task
 from acktr.errors import InputError, RunWarning, require_range
-from acktr.runner import Runner
 from acktr.runs import stable_baselines
 from acktr.runs.display import Display
 from acktr.runs.folder import RunFolder
@@ -30,9 +28,7 @@ from acktr.runs.signals import Signals
 from acktr.runs.snapshot import Snapshot
 from acktr.schedules import Stream, kl_bound, seeds
 from acktr.train import train
-
-if TYPE_CHECKING:
-    from acktr.learner import Learner
+from acktr.updates import Trainer
 
 __all__ = ["ACKTR", "Metrics"]
 
@@ -100,29 +96,22 @@ class ACKTR:
         return agent
 
     def _set_up(self, start: Snapshot, task: Task | None, network: Network | None) -> None:
-        if start.settings.network not in config.NETWORKS:
-            runtime.load_tensorflow()  # quietly, before the user's module does
-        function = fitting.network_function(start.settings.network, network, start.folder)
-        runtime.load_tensorflow()  # only now, so that wrong input is refused without the wait
-        from acktr.networks import Weights
-        from acktr.policies import ActorCritic
-
+        # Workers have devices of their own, perhaps on other machines.
+        self._policy = fitting.make_policy(
+            start, network, "cpu" if start.settings.workers > 1 else start.settings.device
+        )
         self._stored = dataclasses.replace(start, arrays=start.named("optimizer/"), score=None)
-        self._settings, self._progress, self._task = start.settings, start.progress, task
-        rng = np.random.default_rng(seeds(start.settings, Stream.WEIGHTS))
-        weights = Weights(rng, start.arrays or None, start.settings.initialization == "orthogonal")
-        self._policy = ActorCritic(start.observations, start.actions, start.settings, weights, function)
-        self._policy.masked = start.masked
-        self._return_moments = RunningMoments()
-        if start.named("returns/"):
-            fresh = self._return_moments.state().items()
-            self._return_moments.set_state(
-                {key: weights.value(f"returns/{key}", (), a.copy) for key, a in fresh}
-            )
+        self._settings, self._progress, self._task, self._network = (
+            start.settings,
+            start.progress,
+            task,
+            network,
+        )
         self._prediction_rng = np.random.default_rng(seeds(start.settings, Stream.PREDICTION, self.steps))
         self._stopwatch = Stopwatch()
-        self._runner: Runner | None = None
-        self._learner: Learner | None = None
+        self._trainer: Trainer | None = None
+        self._ray_address: str | None = None
+        self._is_training = False
         self._home: Path | None = None  # the run folder that `learn` may continue
 
     @property
@@ -148,6 +137,7 @@ class ACKTR:
         callback: Callable[[Metrics], bool | None] | None = None,
         verbose: bool = False,
         allow_workers: bool = False,
+        ray_address: str | None = None,
     ) -> Self:
         """Trains for that many more steps: by default the rest of the budget, or else as many again.
 
@@ -158,6 +148,7 @@ class ACKTR:
             callback: called after each update. If it returns False, the run ends there.
             verbose: print the back end, and show progress.
             allow_workers: let backend `auto` step a slow simulator in other processes, as the command does.
+            ray_address: `host:port` of the Ray cluster for the `workers`. By default they stay here.
         """
         if steps is None:
             steps = self._settings.steps - (self.steps if self.steps < self._settings.steps else 0)
@@ -168,11 +159,12 @@ class ACKTR:
             folder.require_unused()
         task = self._require_task()
         self._stopwatch.restart()
-        backend = task.choose_backend(self._settings.backend, self._settings.num_envs if allow_workers else 0)
+        has_cores = allow_workers and self._settings.workers == 1 and not ray_address
+        backend = task.choose_backend(self._settings.backend, self._settings.num_envs if has_cores else 0)
         if more:
             self._settings = dataclasses.replace(self._settings, steps=self.steps + more)
-            runner, learner = self._start(task, backend)
-            backend = runner.environments.backend
+            trainer = self._trainer_at(ray_address)
+            backend, self._is_training = trainer.start(backend, self.steps), True
 
         with Signals() as signals, contextlib.ExitStack() as stack:
             # After a failure the environments are of no use, and the user may step their own instance.
@@ -187,9 +179,7 @@ class ACKTR:
                 self._announce(backend, folder)
                 reporters.append(stack.enter_context(Display(self._settings.steps)))
             updates = train(
-                self._policy,
-                runner,
-                learner,
+                trainer,
                 self._settings,
                 self._progress,
                 self._evaluate_now,
@@ -229,13 +219,13 @@ class ACKTR:
         require_range("seed", seed, 0)
         require_range("max_steps", max_steps, 1)
         task, streams = self._require_task(), np.random.SeedSequence([seed, Stream.EVALUATION])
-        if task.fixed_count and self._runner:
+        if task.fixed_count and self._is_training:
             raise InputError("The environment is in use for training. To evaluate meanwhile, pass a factory.")
         actor = Actor(self._policy, None if deterministic else np.random.default_rng(streams.spawn(1)[0]))
         count, timeout = task.fixed_count or min(episodes, 16), self._settings.env_timeout
         limit = max_steps or task.time_limit or evaluation.DEFAULT_MAX_STEPS
         return evaluation.play_episodes(
-            lambda: task.open(backend, count, streams.spawn(1)[0], timeout), actor, episodes, limit
+            lambda: task.open(backend, count, streams.spawn(1)[0], timeout), actor._go_on, episodes, limit
         )
 
     def play(
@@ -270,23 +260,20 @@ class ACKTR:
 
     def close(self) -> None:
         """Ends the training environments and their workers. A later `learn` starts new ones."""
-        if self._runner:
-            runner, self._runner = self._runner, None
-            runner.environments.close()
+        self._is_training = False
+        if self._trainer:
+            self._trainer.close()
 
     def save(self, path: PathLike) -> None:
         """Writes a checkpoint: all that it takes to predict, and to go on training."""
         self._snapshot(True).write(Path(path))
 
     def _snapshot(self, with_optimizers: bool) -> Snapshot:
-        arrays = self._policy.arrays() | {
-            f"returns/{key}": a for key, a in self._return_moments.state().items()
-        }
-        optimizers: Mapping[str, np.ndarray] = {}
+        arrays = self._policy.arrays()
         if with_optimizers:
-            optimizers = self._learner.arrays() if self._learner else self._stored.arrays
+            arrays |= self._trainer.arrays() if self._trainer else self._stored.arrays
         return dataclasses.replace(
-            self._stored, settings=self._settings, masked=self._policy.masked, arrays={**arrays, **optimizers}
+            self._stored, settings=self._settings, masked=self._policy.masked, arrays=arrays
         )
 
     def _require_task(self) -> Task:
@@ -299,26 +286,30 @@ class ACKTR:
         """What the stored settings asked of another environment, or of another machine, gives way."""
         settings = self._settings
         backend = settings.backend if settings.backend in task.backends() else "auto"
-        possible = dataclasses.replace(
-            settings, backend=backend, eval_every=0 if task.fixed_count else settings.eval_every
-        )
+        possible = dataclasses.replace(settings, backend=backend)
+        if task.fixed_count:
+            possible = dataclasses.replace(possible, eval_every=0, workers=1)
         self._task, self._settings = task, fitting.fit(task, possible, {})
 
-    def _start(self, task: Task, backend: str) -> tuple[Runner, Learner]:
-        from acktr.learner import Learner
+    def _trainer_at(self, ray_address: str | None) -> Trainer:
+        if self._trainer and ray_address == self._ray_address:
+            return self._trainer
+        self.close()
+        task, start = self._require_task(), self._snapshot(True)
+        optimizers = start.named("optimizer/")
+        if ray_address or self._settings.workers > 1:
+            from acktr.cluster import require_ray
 
-        settings = self._settings
-        if self._runner is None:
-            starts = seeds(settings, Stream.ENVIRONMENTS, self.steps)  # so that no episode is played twice
-            environments = task.open(backend, settings.num_envs, starts, settings.env_timeout)
-            self._runner = Runner(environments, self._policy, self._return_moments, settings)
-        if self._learner is None:
-            seed = int(seeds(settings, Stream.CURVATURE).generate_state(1)[0])
-            self._learner = Learner(
-                self._policy, settings, self._runner.environments.idles, seed, self._stored.arrays
-            )
-            self._stored = dataclasses.replace(self._stored, arrays={})
-        return self._runner, self._learner
+            require_ray()
+            from acktr.cluster.crew import Crew
+
+            self._trainer = Crew(self._policy, task, self._network, start, ray_address)
+        else:
+            from acktr.trainer import LocalTrainer
+
+            self._trainer = LocalTrainer(self._policy, task, self._settings, optimizers)
+        self._stored, self._ray_address = dataclasses.replace(self._stored, arrays={}), ray_address
+        return self._trainer
 
     def _evaluate_now(self) -> float:
         settings = self._settings
@@ -328,9 +319,11 @@ class ACKTR:
 
     def _announce(self, backend: str, folder: RunFolder | None) -> None:
         settings, start = self._settings, f" from step {self.steps:,}" if self.steps else ""
+        place = f", {settings.workers} workers" if settings.workers > 1 else ""
+        place += " on the GPU" if settings.device == "gpu" or "GPU" in self._policy.device else ""
         print(
             f"Training {self._stored.env or 'the environment'}{start} to {settings.steps:,} steps: "
-            f"seed {settings.seed}, {settings.num_envs} environments, back end {backend}."
+            f"seed {settings.seed}, {settings.num_envs} environments, back end {backend}{place}."
         )
         if (
             0 < self._progress.budget < settings.steps

@@ -1,6 +1,6 @@
 """A policy at its present weights, on NumPy arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ class Pass(NamedTuple):
     state: Any  # the next
     context: list[Any]  # any inputs that came from the state
     activations: dict[str, Any]  # of the actor's convolutions, as tensors
+    sent: Sequence[Any] = ()  # the inputs as tensors, if they had to go to another device
 
 
 class Behaviour(NamedTuple):
@@ -34,9 +35,4 @@ class Behaviour(NamedTuple):
 
     def choose(self, outputs: np.ndarray, noise: np.ndarray | float, masks: np.ndarray | None) -> np.ndarray:
         """With a noise of 0, the likeliest actions."""
-        scores = outputs + noise
-        if self.std is not None:
-            return scores
-        if masks is not None:  # a broken network's NaN must not outrank, nor its −∞ equal, an illegal action
-            scores = np.where(masks, np.nan_to_num(scores), -np.inf)
-        return np.argmax(scores[:, self.actions.slots], axis=-1)
+        return self.actions.best(outputs + noise, masks)

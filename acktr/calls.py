@@ -32,17 +32,22 @@ class QuickFunction:
         return self.bind(*arguments)()
 
     def bind(self, *arguments: Any) -> Callable[[], Any]:
-        """Traces, if these shapes are new. Only the result may be handed to another thread."""
+        """Traces, if these shapes are new. Only the result may be handed to another thread.
+
+        It runs on the device that is in scope here.
+        """
         leaves = tf.nest.flatten(arguments)
         shapes = tuple(None if leaf is None else leaf.shape for leaf in leaves)
         if (trace := self._traces.get(shapes)) is None:
             trace = self._traces[shapes] = self._function.trace(*arguments)
-        return lambda: self._run(trace, [leaf for leaf in leaves if leaf is not None])
+        device = context.context().device_name
+        return lambda: self._run(trace, [leaf for leaf in leaves if leaf is not None], device)
 
-    def _run(self, trace: Any, tensors: list[tf.Tensor]) -> Any:
-        thread = context.context()  # its options are per thread
+    def _run(self, trace: Any, tensors: list[tf.Tensor], device: str) -> Any:
+        thread = context.context()  # its options and its device are per thread
         thread.function_call_options = self._options
         try:
-            return trace._call_flat(tensors, trace.captured_inputs)
+            with thread.device(device):
+                return trace._call_flat(tensors, trace.captured_inputs)
         finally:
             thread.function_call_options = None  # made anew when they are next needed

@@ -151,6 +151,7 @@ def _add_training(train: _Parser) -> None:
         "--init-from", type=Path, metavar="PATH", help="start a new run with this agent's weights"
     )
     train.add_argument("--max-hours", type=number, metavar="X", help="save and stop after this long")
+    train.add_argument("--ray-address", metavar="HOST:PORT", help="the Ray cluster that the workers run on")
     train.add_argument("--profile", action="store_true", help="at the end, show where the time went")
     train.add_argument(
         "--config", type=Path, metavar="FILE", dest="config_file", help="settings in TOML; flags win"
@@ -186,6 +187,7 @@ def _add_bench(bench: _Parser) -> None:
         **several,
     )
     bench.add_argument("--jobs", type=count, metavar="N", help="runs at a time (default: one for each core)")
+    bench.add_argument("--ray-address", metavar="HOST:PORT", help="spread the runs over this Ray cluster")
     bench.add_argument(
         "--threshold",
         dest="thresholds",

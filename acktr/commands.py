@@ -32,6 +32,7 @@ def train(
     init_from: Path | None,
     max_hours: float | None,
     profile: bool,
+    ray_address: str | None,
     **flags: Any,
 ) -> None:
     require_range("max_hours", max_hours, above=0)
@@ -68,14 +69,15 @@ def train(
             out=out,
             verbose=True,
             allow_workers=True,
+            ray_address=ray_address,
             callback=lambda _: deadline is None or time.monotonic() < deadline,
         )
     except (KeyboardInterrupt, SystemExit):
-        _conclude(agent, out, profile)
+        _conclude(agent, out, profile, ray_address)
         raise
     finally:
         agent.close()
-    _conclude(agent, out, profile)
+    _conclude(agent, out, profile, ray_address)
 
 
 def bench(thresholds: Sequence[tuple[str, float]], **options: Any) -> None:
@@ -183,12 +185,13 @@ def _resumed(out: Path, env: str | None, other_env: str | None, flags: dict[str,
     return agent
 
 
-def _conclude(agent: ACKTR, out: Path, profile: bool) -> None:
+def _conclude(agent: ACKTR, out: Path, profile: bool, ray_address: str | None) -> None:
     if profile and (total := sum(agent.timings.values())):
         for phase, seconds in agent.timings.items():
             print(f"{phase:14}{seconds:8.1f} s {seconds / total:4.0%}  {PHASES[phase]}")
     folder = shlex.quote(str(out))
     if agent.steps < agent.settings.steps:
-        print(f"Stopped at step {agent.steps:,}. To continue: acktr train --resume {folder}")
+        cluster = f" --ray-address {shlex.quote(ray_address)}" if ray_address else ""
+        print(f"Stopped at step {agent.steps:,}. To continue: acktr train --resume {folder}{cluster}")
     else:
         print(f"Done at step {agent.steps:,}. To score it: acktr eval {folder}")

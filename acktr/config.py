@@ -46,6 +46,8 @@ class Settings:
         False, "let a lone environment finish its episode, in up to as many again"
     )
     backend: Literal["auto", "envpool", "ale", "serial", "workers"] = _setting("auto", "what steps them")
+    workers: int = _setting(1, "processes that share them out and learn together, on Ray", least=1, most=4096)
+    device: Literal["auto", "cpu", "gpu"] = _setting("auto", "auto takes a GPU for any network but the MLP")
 
     env_kwargs: dict[str, Any] = _setting({}, "arguments that the environment is made with")
     wrappers: tuple[str, ...] = _setting((), "innermost first, each as module:Name or module:Name(key=value)")
@@ -101,6 +103,9 @@ class Settings:
 
     curvature: Literal["kronecker", "series", "diagonal", "none"] = _setting(
         "kronecker", "the Fisher's approximation; series also models a cell's correlation over time"
+    )
+    estimation_mode: Literal["gradients", "curvature_prop", "exact"] = _setting(
+        "gradients", "of the actor's factors; exact takes a backward pass for each output"
     )
     damping: float = _setting(0.1, "added to the curvature", above=0)
     factored_damping: bool = _setting(True, "damp each factor, not their product")
@@ -158,6 +163,8 @@ ADJUSTABLE = frozenset(  # a resumed run may change these
     (
         "steps",
         "backend",
+        "workers",
+        "device",
         "env_timeout",
         "checkpoint_seconds",
         "keep_checkpoints",

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from acktr.acting import Actor
 from acktr.common.episodes import EpisodeTracker
 from acktr.common.vector import Environments, checked
 from acktr.errors import RunWarning
@@ -15,9 +14,11 @@ from acktr.errors import RunWarning
 __all__: list[str] = []
 
 DEFAULT_MAX_STEPS = 30_000  # where the environment states no time limit; a whole Atari game fits
+# (observations, masks, the rows whose episodes have just begun, or None for all) → actions
+Act = Callable[[np.ndarray, np.ndarray | None, np.ndarray | None], np.ndarray]
 
 
-def play_episodes(start: Callable[[], Environments], actor: Actor, count: int, max_steps: int) -> list[float]:
+def play_episodes(start: Callable[[], Environments], act: Act, count: int, max_steps: int) -> list[float]:
     """Raw returns. Each environment's share is fixed beforehand, so that short episodes are not favoured."""
     returns: list[float] = []
     capped = 0
@@ -26,12 +27,10 @@ def play_episodes(start: Callable[[], Environments], actor: Actor, count: int, m
             owed = np.bincount(
                 np.arange(count - len(returns)) % environments.count, minlength=environments.count
             )
-            tracker, observations = EpisodeTracker(environments.count), environments.reset()
-            actor.reset()
+            tracker, observations, starts = EpisodeTracker(environments.count), environments.reset(), None
             while owed.any():
-                step = checked(environments.step(actor._act(observations, environments.masks)))
-                observations = step.observations
-                actor.reset(step.starts)
+                step = checked(environments.step(act(observations, environments.masks, starts)))
+                observations, starts = step.observations, step.starts
                 for episode in tracker.record(step, max_steps):
                     index = episode.environment
                     if owed[index]:

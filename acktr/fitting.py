@@ -1,13 +1,15 @@
 """Fits the settings to the user's environment and network."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from acktr import config
+from acktr import config, runtime
 from acktr.common import imports
 from acktr.common.factory import Customisation
 from acktr.common.observations import SMALLEST_IMAGE
@@ -15,6 +17,10 @@ from acktr.common.task import EnvLike, Task
 from acktr.config import Settings
 from acktr.errors import InputError
 from acktr.runs.snapshot import Snapshot
+from acktr.schedules import Stream, seeds
+
+if TYPE_CHECKING:
+    from acktr.policies import ActorCritic
 
 __all__: list[str] = []
 
@@ -63,7 +69,8 @@ def reopen(stored: Snapshot, env: EnvLike | None, given: Mapping[str, Any]) -> t
         if Path(str(v)).is_file()
     }
     kwargs = {**stored.settings.env_kwargs, **given.get("env_kwargs", {}), **here}
-    settings = dataclasses.replace(stored.settings, **{**given, "env_kwargs": kwargs})
+    device = stored.settings.device.replace("gpu", "auto")  # this machine may have none
+    settings = dataclasses.replace(stored.settings, **{"device": device, **given, "env_kwargs": kwargs})
     if env is None:
         return dataclasses.replace(stored, settings=settings), None
     if stored.env and not (isinstance(env, str) or callable(env)):  # made already, as by `make_env`
@@ -94,6 +101,26 @@ def network_function(name: str, given: Any, folder: str | None) -> Any:
         )
     with imports.inside(folder):
         return None if name in config.NETWORKS else imports.load(name)
+
+
+def make_policy(stored: Snapshot, network: Any, device: str) -> ActorCritic:
+    """With the stored weights, or fresh ones if there are none."""
+    settings = stored.settings
+    if settings.network not in config.NETWORKS:
+        runtime.load_tensorflow()  # quietly, before the user's module does
+    function = network_function(settings.network, network, stored.folder)
+    runtime.load_tensorflow()  # only now, so that wrong input is refused without the wait
+    import tensorflow as tf
+
+    from acktr.networks import Weights
+    from acktr.policies import ActorCritic
+
+    rng = np.random.default_rng(seeds(settings, Stream.WEIGHTS))
+    weights = Weights(rng, stored.arrays or None, settings.initialization == "orthogonal")
+    with tf.device(runtime.choose_device(device, is_small=settings.network == "mlp")):
+        policy = ActorCritic(stored.observations, stored.actions, settings, weights, function)
+    policy.masked = stored.masked
+    return policy
 
 
 def with_architecture(given: Mapping[str, Any], trained: Settings) -> dict[str, Any]:
@@ -148,6 +175,12 @@ def fit(task: Task, settings: Settings, given: Mapping[str, Any]) -> Settings:
     if settings.whole_episodes and (count > 1 or settings.network != "mlp" or settings.recurrent != "none"):
         raise InputError(
             "whole_episodes is for one environment and an MLP with no recurrent cell. Turn it off."
+        )
+    if settings.workers > 1 and task.fixed_count:
+        raise InputError("Workers make their own environments. Pass an id or a factory.")
+    if settings.workers > count:
+        raise InputError(
+            f"workers is {settings.workers}, but each needs one of the {count} environments. Raise num_envs."
         )
     # The other settings suit the batch size, so that is kept.
     length = given.get("rollout_steps", -(-settings.batch_size // count))

@@ -25,6 +25,7 @@ from acktr.curvature.tracing import GraphFunction, LossFunction
 from acktr.curvature.variables import PerVariable, Variables
 from acktr.errors import require_range
 from acktr.kfac_utils import Vectors, scale_all
+from acktr.team import ALONE, Team
 
 __all__ = ["KfacOptimizer", "Proposal", "StepInfo"]
 
@@ -97,6 +98,7 @@ class KfacOptimizer(tf.Module):
         jit_compile: bool = False,
         check: bool = True,
         seed: int = 0,
+        _team: Team = ALONE,  # the trainer's workers, who have averaged their gradients already
     ) -> None:
         super().__init__()
         if estimation_mode not in MODES:
@@ -126,6 +128,7 @@ class KfacOptimizer(tf.Module):
             join_biases=join_biases,
             period=decompose_every,
             lag=decomposition_lag,
+            team=_team,
         )
         self._observer = observer = Observer(
             loss_fn, self._recipe, estimation_mode, subsample, seed, measure_kl, check

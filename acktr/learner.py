@@ -1,9 +1,10 @@
 """One ACKTR update: the actor's step, and meanwhile a separate critic's fit."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,12 +15,16 @@ from acktr.common.stopwatch import Stopwatch
 from acktr.config import LOG_STD_LIMITS, NETWORKS, Settings
 from acktr.curvature.layers import KINDS
 from acktr.curvature.queue import schedule_for
+from acktr.curvature.teamwork import team_mean
+from acktr.curvature.tracing import GraphFunction
 from acktr.errors import InputError, TrainingError
 from acktr.losses import Batch, Losses, Objective
 from acktr.policies import ActorCritic
 from acktr.runner import Rollout
+from acktr.team import ALONE, Team
 from acktr.threads import Background
 from acktr.trainable import SKIP_CAUSES, FirstOrder, Natural, Trainable
+from acktr.updates import UpdateReport
 
 __all__: list[str] = []
 
@@ -29,15 +34,6 @@ _BLOCKS = {
     "diagonal": dict.fromkeys(("dense", "conv", "depthwise", "bias"), "diagonal"),
     "none": dict.fromkeys(KINDS, "identity"),
 }
-
-
-class UpdateReport(NamedTuple):
-    policy_loss: float  # with the entropy bonus
-    policy_entropy: float
-    kl: float  # the policy's, measured
-    vFv: float
-    scale: float
-    skipped: str | None  # why the actor or the critic did not move
 
 
 class Learner:
@@ -50,12 +46,14 @@ class Learner:
         weighted: bool,
         seed: int,
         stored: Mapping[str, np.ndarray],
+        team: Team = ALONE,
     ) -> None:
         self._policy, self._settings, self._weighted, self._stored = policy, settings, weighted, stored
-        self._losses, self._seed, self._built = Losses(policy, settings), seed, False
+        self._losses, self._seed, self._team, self._built = Losses(policy, settings), seed, team, False
         # Without convolutions, XLA and the graph optimizer win back their time only on a cell, in a long run.
+        # XLA cannot call out to a team.
         long_run = settings.steps > _XLA_PAYS_AFTER * settings.batch_size
-        self._compiled = policy.is_mlp and policy.recurrent and long_run
+        self._compiled = policy.is_mlp and policy.recurrent and long_run and team.size == 1
         self._actor, self._critic = self._make_actor(), None if settings.is_joint else self._make_critic()
         self._trainables = {"actor": self._actor} | ({"critic": self._critic} if self._critic else {})
 
@@ -72,7 +70,7 @@ class Learner:
         self, rollout: Rollout, updates: int, max_kl: float, learning_rate: float, stopwatch: Stopwatch
     ) -> UpdateReport:
         """`updates` counts the earlier ones."""
-        batch = Batch.of(rollout, self._settings, self._weighted)
+        batch = Batch.of(rollout, self._settings, self._weighted, self._team)
         has_curvature = self._built or self._stored  # a run's best policy is saved without
         observes, fits = updates % self._settings.stats_interval == 0 or not has_curvature, []
         try:
@@ -81,6 +79,9 @@ class Learner:
             if self._critic:
                 fits.append(self._background.submit(self._fits[observes].bind(batch._replace(masks=None))))
             stopwatch.lap("other")
+            if fits and self._team.size > 1:  # members must exchange in the same order
+                fits[0].result()
+                stopwatch.lap("waiting")
             try:
                 *figures, actor = self._update_actor(
                     batch, rollout, observes, [max_kl, learning_rate], stopwatch
@@ -123,12 +124,12 @@ class Learner:
             sample = batch.map(lambda rows: tf.gather(rows, np.arange(0, rows.shape[0], _KL_STRIDE)))
 
         # Exploration would collapse if the log-std took its whole natural gradient.
-        pairs = zip(gradients, self._actor.variables, strict=True)
+        pairs = zip(team_mean(self._team, gradients), self._actor.variables, strict=True)
         gradients = [settings.log_std_rate * g if v is policy.log_std else g for g, v in pairs]
         outcome = self._actor.descend(batch, gradients, schedule)
         if policy.log_std is not None:  # beyond these, float32 can no longer tell the noise from the mean
             policy.log_std.assign(tf.clip_by_value(policy.log_std, *LOG_STD_LIMITS))
-        if sample.outputs is not None:
+        if not settings.measure_kl or settings.optimizer != "kfac" or settings.is_joint:  # else it is known
             before = distribution(sample, sample.outputs)
             outcome = outcome._replace(kl=before.average(before.kl(distribution(sample))))
         return tf.stack([*logged, *outcome])
@@ -137,14 +138,11 @@ class Learner:
         """Returns the gravest cause of a skipped step."""
         critic = self._critic
         assert critic is not None
-        gradients = (
-            tf.function(critic.gradients, jit_compile=True, autograph=False)
-            if self._compiled
-            else critic.gradients
-        )
+        evaluate = GraphFunction(critic.gradients, jit_compile=True) if self._compiled else critic.gradients
 
         def step(done: tf.Tensor, cause: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            return done + 1, tf.maximum(cause, critic.descend(batch, gradients(batch)[0]).skip_cause)
+            gradients = team_mean(self._team, evaluate(batch)[0])
+            return done + 1, tf.maximum(cause, critic.descend(batch, gradients).skip_cause)
 
         if observes:
             critic.observe(batch)
@@ -158,13 +156,14 @@ class Learner:
             settings.optimizer,
             self._losses.joint if settings.is_joint else self._losses.actor,
             self._policy.trainable("actor", "policy", *(("critic", "value") if settings.is_joint else ())),
-            blocks=[] if is_fisher else [(log_std, paper_block.block_for(log_std))],
+            blocks=[] if is_fisher else [(log_std, paper_block.block_for(log_std, self._team.share))],
             damping=settings.damping,
             stats_decay=settings.stats_decay,
             momentum=settings.momentum,
             measure_kl=settings.measure_kl,
             cold_steps=settings.cold_steps,
             cold_learning_rate=settings.cold_learning_rate or None,
+            estimation_mode=settings.estimation_mode,
         )
 
     def _make_critic(self) -> Trainable:
@@ -209,14 +208,15 @@ class Learner:
             default_blocks=_BLOCKS.get(settings.curvature),
             factored_damping=settings.factored_damping,
             join_biases=settings.join_biases,
-            subsample=-(-settings.subsample // per_row) or None,
+            subsample=math.ceil(settings.subsample * self._team.share / per_row) or None,
             max_factor_size=settings.max_factor_size,
             decompose_every=lambda size: max(settings.decompose_every, schedule_for(size).period),
             decomposition_lag=None if settings.background_decomposition else 0,
             cold_max_norm=settings.cold_max_norm,
             jit_compile=self._compiled,
             check=settings.network not in NETWORKS,  # the tests check ours
-            seed=self._seed,
+            seed=self._seed + self._team.rank,
+            _team=self._team,
             **own,
         )
 

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import tensorflow as tf
 
+from acktr.common.normalizers import Moments
 from acktr.config import Settings
 from acktr.distributions import Distribution, Gaussian
 from acktr.networks import Activations
 from acktr.policies import ActorCritic, History
 from acktr.runner import Rollout
+from acktr.team import ALONE, Team
 
 __all__: list[str] = []
 
@@ -26,20 +28,17 @@ class Batch(NamedTuple):
     advantages: tf.Tensor
     returns: tf.Tensor
     weights: tf.Tensor | None
-    outputs: tf.Tensor | None  # the policy's before the update, unless the optimizer measures the KL itself
+    outputs: tf.Tensor  # the policy's before the update
     activations: Activations | None = None
 
     @classmethod
-    def of(cls, rollout: Rollout, settings: Settings, weighted: bool) -> Self:
+    def of(cls, rollout: Rollout, settings: Settings, weighted: bool, team: Team = ALONE) -> Self:
         advantages, count = rollout.advantages, len(rollout.state)
-        if settings.normalize_advantages and len(known := advantages[rollout.valid]) > 1:
-            advantages = (advantages - known.mean()) / (known.std() + np.float32(1e-8))
+        if settings.normalize_advantages and rollout.valid.any():
+            rows, mean, variance = Moments.of(advantages[rollout.valid], team, np.float32)
+            if rows > 1:
+                advantages = (advantages - mean) / (np.sqrt(variance) + np.float32(1e-8))
         weights = rollout.valid.astype(np.float32) if weighted else None
-        outputs = (
-            None
-            if settings.measure_kl and settings.optimizer == "kfac" and not settings.is_joint
-            else rollout.outputs
-        )
         batch = cls(
             rollout.inputs,
             None,
@@ -48,16 +47,17 @@ class Batch(NamedTuple):
             advantages,
             rollout.returns,
             weights,
-            outputs,
-        )
-        if settings.recurrent != "none":
+            rollout.outputs,
+        ).map(tf.constant)
+        if settings.recurrent == "none":
+            return batch
 
-            def by_environment(rows: np.ndarray) -> np.ndarray:
-                return rows.reshape(-1, count, *rows.shape[1:]).swapaxes(0, 1)
+        def by_environment(rows: tf.Tensor) -> tf.Tensor:
+            steps = tf.reshape(rows, [-1, count, *rows.shape[1:]])
+            return tf.transpose(steps, [1, 0, *range(2, steps.shape.rank)])
 
-            history = History(rollout.state, by_environment(rollout.starts))
-            batch = batch.map(by_environment)._replace(history=history)
-        return batch.map(tf.constant)
+        history = History(tf.constant(rollout.state), by_environment(tf.constant(rollout.starts)))
+        return batch.map(by_environment)._replace(history=history)
 
     def map(self, function: Callable[[Any], Any]) -> Self:
         return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), self)

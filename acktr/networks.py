@@ -57,6 +57,9 @@ class Weights:
         self.rng, self._stored, self._orthogonal = rng, stored, orthogonal
         self.named: dict[str, Any] = {}
 
+    def has(self, name: str) -> bool:
+        return name in (self._stored or ())
+
     def value(self, name: str, shape: Sequence[int], fresh: Callable[[], Any]) -> Any:
         if self._stored is None:
             return fresh()

@@ -11,7 +11,9 @@ from acktr.kfac_utils import Moment, MovingAverage
 __all__: list[str] = []
 
 
-def block_for(log_std: tf.Variable) -> type[Block]:
+def block_for(log_std: tf.Variable, share: float) -> type[Block]:
+    """`share` is the part of the N examples that this process has."""
+
     class MeanGradient(Block):
         """They square the batch's mean gradient, and by σ, not log σ. Its expectation is 2 / (N σ²)."""
 
@@ -25,7 +27,7 @@ def block_for(log_std: tf.Variable) -> type[Block]:
             return [self.average]
 
         def statistics(self, activity: Activity) -> Sequence[Moment]:
-            return [Moment(tf.reshape(2 * tf.exp(-2 * log_std), self.layer.shape), activity.examples)]
+            return [Moment(tf.reshape(2 * tf.exp(-2 * log_std), self.layer.shape), activity.examples / share)]
 
         def multiply(self, matrix: tf.Tensor, power: float) -> tf.Tensor:
             return matrix * (self.average.value() + self.options.damping()) ** power

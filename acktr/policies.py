@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,8 @@ from acktr.networks import (
     numpy_ops,
 )
 from acktr.recurrent import Cell
+from acktr.runtime import HOST
+from acktr.team import ALONE, Team
 
 __all__: list[str] = []
 
@@ -112,7 +114,7 @@ class Trunk:
 
 
 class ActorCritic:
-    """The networks and the observations' normalisers."""
+    """The networks, and the normalisers of observations and rewards. Make it within `tf.device`."""
 
     def __init__(
         self,
@@ -126,10 +128,14 @@ class ActorCritic:
         self.masked = False  # whether it has been trained under action masks
         self.is_mlp = settings.network == "mlp"  # and so acts in NumPy
         self.moments = {
-            part.name: _moments(weights, part)
+            part.name: _moments(weights, f"normalizer/{part.name}", (part.size,))
             for part in observations.parts
             if settings.normalize_observations and not part.classes and not self.sees_image(part)
         }
+        # Another library's file has none.
+        self.return_moments = (
+            _moments(weights, "returns", ()) if weights.has("returns/count") else RunningMoments()
+        )
         self.recurrent, self._shared = settings.recurrent != "none", settings.shared_trunk
         self._has_context = settings.paper_inputs
         previous, critics = context.sizes(observations, actions) if self._has_context else (0, 0)
@@ -146,7 +152,7 @@ class ActorCritic:
             weights, "policy", (self.actor_trunk.size, actions.size), gain=settings.policy_gain
         )
         self.value_head = Layer(weights, "value", (self.critic_trunk.size, 1), gain=1)
-        self.log_std = None
+        self.device, self.log_std = self.value_head.kernel.device, None
         if not actions.classes:
             shape = [actions.size]
             self.log_std = weights.add(
@@ -155,6 +161,7 @@ class ActorCritic:
         self._graph = QuickFunction(self.stepper(TENSORFLOW))
         # Reading one variable costs as much as reading all in one call.
         self._read = QuickFunction(lambda: [tf.identity(v) for v in self.variables.values()], optimize=False)
+        self._write = QuickFunction(self._assign_all, optimize=False)
         self._preparers = [self._preparer(part) for part in observations.parts]
         self._behaviour: Behaviour | None = None
 
@@ -219,6 +226,14 @@ class ActorCritic:
         """A batch of packed observations → inputs: images as they are, and anything else as vectors."""
         return list(map(operator.call, self._preparers, self.observations.split(packed)))
 
+    def prepare_again(self, packed: np.ndarray, sent: Sequence[Inputs]) -> list[Any]:
+        """`prepare` for a whole rollout. Images stay on the device that acting has `sent` them to."""
+        parts = zip(self.observations.parts, self.prepare(packed), strict=True)
+        return [
+            tf.concat([step[index] for step in sent], 0) if self.sees_image(part) and sent[0] else rows
+            for index, (part, rows) in enumerate(parts)
+        ]
+
     def _preparer(self, part: Part) -> Callable[[np.ndarray], np.ndarray]:
         width = math.prod(part.shape)
         if self.sees_image(part):
@@ -230,17 +245,20 @@ class ActorCritic:
             return lambda batch: moments.standardize(batch.reshape(-1, width))
         return lambda batch: (batch.reshape(-1, width) / (part.white or 1)).astype(np.float32)
 
-    def adapt(self, packed: np.ndarray) -> None:
+    def adapt(self, packed: np.ndarray, team: Team = ALONE) -> None:
         """Adds a batch to the normalisers. It follows each update, so the weights are read anew too."""
         self._behaviour = None
         for part, batch in zip(self.observations.parts, self.observations.split(packed), strict=True):
             if moments := self.moments.get(part.name):
-                moments.update(batch.reshape(len(batch), -1))
+                moments.update(batch.reshape(len(batch), -1), team)
 
     def behaviour(self) -> Behaviour:
         def through_graph(inputs: Inputs, state: np.ndarray, critic: bool = True) -> Pass:
-            outputs, values, state, *rest = self._graph(list(map(tf.constant, inputs)), tf.constant(state))
-            return Pass(outputs.numpy(), values.numpy(), state.numpy(), *rest)
+            with tf.device(self.device):
+                sent = list(map(tf.constant, inputs))
+                outputs, values, state, context, activations, _ = self._graph(sent, tf.constant(state))
+            kept = () if self.device.endswith(HOST) else sent  # the host has them already
+            return Pass(outputs.numpy(), values.numpy(), state.numpy(), context, activations, kept)
 
         if self._behaviour is None:
             values = dict(zip(map(id, self.variables.values()), self._read(), strict=True))
@@ -257,15 +275,29 @@ class ActorCritic:
 
     def arrays(self) -> dict[str, np.ndarray]:
         arrays = {name: value.numpy() for name, value in zip(self.variables, self._read(), strict=True)}
-        for name, moments in self.moments.items():
-            arrays |= {f"normalizer/{name}/{key}": value for key, value in moments.state().items()}
+        for name, moments in self._normalizers().items():
+            arrays |= {f"{name}/{key}": value for key, value in moments.state().items()}
         return arrays
 
+    def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Takes over the `arrays` of a copy of this policy."""
+        with tf.device(self.device):
+            self._write([tf.constant(arrays[name]) for name in self.variables])
+        for name, moments in self._normalizers().items():
+            moments.set_state({key: arrays[f"{name}/{key}"] for key in moments.state()})
+        self._behaviour = None
 
-def _moments(weights: Weights, part: Part) -> RunningMoments:
-    moments = RunningMoments((part.size,))
+    def _assign_all(self, values: Sequence[tf.Tensor]) -> None:
+        for variable, value in zip(self.variables.values(), values, strict=True):
+            variable.assign(value)
+
+    def _normalizers(self) -> dict[str, RunningMoments]:
+        named = {f"normalizer/{name}": moments for name, moments in self.moments.items()}
+        return named | {"returns": self.return_moments}
+
+
+def _moments(weights: Weights, name: str, shape: tuple[int, ...]) -> RunningMoments:
+    moments = RunningMoments(shape)
     fresh = moments.state().items()
-    moments.set_state(
-        {key: weights.value(f"normalizer/{part.name}/{key}", a.shape, a.copy) for key, a in fresh}
-    )
+    moments.set_state({key: weights.value(f"{name}/{key}", a.shape, a.copy) for key, a in fresh})
     return moments

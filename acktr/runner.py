@@ -10,11 +10,12 @@ import numpy as np
 
 from acktr.behaviour import Pass
 from acktr.common.episodes import Episode, EpisodeTracker
-from acktr.common.normalizers import RewardScaler, RunningMoments
+from acktr.common.normalizers import RewardScaler
 from acktr.common.returns import generalized_advantages
 from acktr.common.stopwatch import Stopwatch
 from acktr.common.vector import Environments, Step, checked, require_finite
 from acktr.config import Settings
+from acktr.team import ALONE, Team
 
 if TYPE_CHECKING:
     from acktr.policies import ActorCritic
@@ -28,7 +29,7 @@ class Rollout(NamedTuple):
     """Arrays have one row per step of an environment, in the order [T, environments] flattened."""
 
     observations: np.ndarray  # raw, packed
-    inputs: list[np.ndarray]  # as the networks saw them
+    inputs: list[Any]  # as the networks saw them; on a GPU, images are tensors there
     outputs: np.ndarray  # the policy's: logits or means
     actions: np.ndarray  # as sampled, before any clipping
     masks: np.ndarray | None
@@ -58,11 +59,11 @@ class Runner:
         self,
         environments: Environments,
         policy: ActorCritic,
-        return_moments: RunningMoments,
         settings: Settings,
+        team: Team = ALONE,
     ) -> None:
-        self.environments, self._policy, self._settings = environments, policy, settings
-        self._scale_rewards = RewardScaler(return_moments, settings.gamma, environments.count)
+        self.environments, self._policy, self._settings, self._team = environments, policy, settings, team
+        self._scale_rewards = RewardScaler(policy.return_moments, settings.gamma, environments.count)
         self._tracker = EpisodeTracker(environments.count)
         self._observations: np.ndarray | None = None
         self._state, self._starts = policy.blank_state(environments.count), np.ones(environments.count, bool)
@@ -83,8 +84,8 @@ class Runner:
         observations = np.concatenate([move.observations for move in moves])
         if any(not moments.count for moments in policy.moments.values()):
             # The first rollout has no normaliser yet. A new policy ignores its inputs, so it may get one now.
-            policy.adapt(observations)
-        inputs = policy.prepare(observations)
+            policy.adapt(observations, self._team)
+        inputs = policy.prepare_again(observations, [move.seen.sent for move in moves])
         if moves[0].seen.values is None:  # one pass over all rows is quicker than one for each step
             whole = policy.behaviour().forward(inputs, np.concatenate([move.state for move in moves]))
             inputs, outputs, values = (
@@ -98,7 +99,7 @@ class Runner:
 
         rewards = settings.reward_scale * (np.sign(rewards) if settings.clip_rewards else rewards)
         if settings.normalize_rewards:
-            rewards = self._scale_rewards(rewards, ended)
+            rewards = self._scale_rewards(rewards, ended, self._team)
         after = self._next_values(moves, values, terminal, truncated & ~terminal)
         estimate = functools.partial(generalized_advantages, rewards, values, after, ended, settings.gamma)
         advantages = estimate(settings.gae_lambda).astype(np.float32)
@@ -129,7 +130,7 @@ class Runner:
         longest = settings.rollout_steps * (2 if settings.whole_episodes else 1)
         reuses = not policy.recurrent and longest * self._observations.nbytes <= _REUSE_BYTES
         moves: list[_Move] = []
-        for noise in behaviour.noise(rng, longest, environments.count):
+        for noise in behaviour.noise(rng, longest, settings.num_envs)[:, self._team.own]:
             observations, state, masks = self._observations, self._state, environments.masks
             seen = behaviour.forward(policy.prepare(observations), state, policy.recurrent)
             actions = behaviour.choose(seen.outputs, noise, masks)
@@ -138,7 +139,7 @@ class Runner:
             step = environments.step(decoded)
             stopwatch.lap("environments")
             self._observations = checked(step).observations
-            self.steps_in_rollout += environments.count
+            self.steps_in_rollout += settings.num_envs
             if state.size:
                 self._state = np.where(step.starts[:, None], np.float32(0), seen.state)
             if not reuses:

@@ -8,10 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from acktr.common.imports import load_library
+from acktr.errors import InputError
+
+HOST = "/device:CPU:0"
 
 
 def load_tensorflow() -> None:
-    """Does nothing if the user's program has loaded it already, and overrides no variable that they set."""
+    """Leaves it be if the user's program has loaded it already, and overrides no variable that they set."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # or it takes all of a GPU's memory at once
     if "tensorflow" in sys.modules:
         return
     if platform.machine() in ("x86_64", "AMD64"):
@@ -28,6 +32,30 @@ def load_tensorflow() -> None:
     finally:
         os.dup2(standard_error, 2)
         os.close(standard_error)
+
+
+def choose_device(asked: str, is_small: bool) -> str:
+    """For a small network, a GPU's calls cost more than its arithmetic saves."""
+    import tensorflow as tf
+
+    if asked == "cpu" or (asked == "auto" and is_small):
+        return HOST
+    if gpus := tf.config.list_logical_devices("GPU"):
+        # TF32 keeps three digits, which would swamp a factor's small eigenvalues.
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+        return gpus[0].name
+    if asked == "gpu":
+        raise InputError(
+            "device is gpu, but TensorFlow finds none. It needs an NVIDIA GPU with its driver, and the "
+            'gpu extra: in the acktr checkout, run pip install ".[gpu]". Or set device to auto.'
+        )
+    return HOST
+
+
+def keep_to_one_core() -> None:
+    """Call it before any library sizes its thread pool."""
+    limits = ("ACKTR_CORES", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
+    os.environ.update(dict.fromkeys(limits, "1"))
 
 
 @contextlib.contextmanager

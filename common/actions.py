@@ -65,6 +65,14 @@ class Actions:
         centre, radius = np.where(bounded, (high + low) / 2, np.clip(0, low, high)), (high - low) / 2
         return centre, np.where(bounded, radius, 1), low, high
 
+    def best(self, scores: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        """The legal classes with the highest scores. Continuous actions are the scores themselves."""
+        if not self.classes:
+            return scores
+        if masks is not None:  # a broken network's NaN must not outrank, nor its −∞ equal, an illegal action
+            scores = np.where(masks, np.nan_to_num(scores), -np.inf)
+        return np.argmax(scores[:, self.slots], axis=-1)
+
     def decode(self, actions: np.ndarray) -> np.ndarray:
         """The policy's actions [B, elements] → [B, *shape], inside the space."""
         if self.classes:

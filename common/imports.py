@@ -12,9 +12,27 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from acktr.errors import InputError, suggestion
+import cloudpickle
+
+from acktr.errors import InputError, describe, suggestion
+
+
+class Origin(NamedTuple):
+    """What a worker needs before it can unpickle what its own trainer sends it."""
+
+    folder: str | None
+    module: str | None  # the one that registers the id, and may do more
+
+    def unpack(self, recipe: bytes) -> Any:
+        with inside(self.folder):
+            if self.module:
+                load_module(self.module)
+            try:
+                return cloudpickle.loads(recipe)
+            except Exception as error:
+                raise InputError(f"Its worker cannot load it: {describe(error)}") from error
 
 
 @contextlib.contextmanager
@@ -58,7 +76,12 @@ def path_of(target: Any) -> str | None:
 
 def is_installed(function: Any) -> bool:
     """Whether it belongs to an installed package, and not to the user's own project."""
-    file = Path(getattr(sys.modules.get(function.__module__), "__file__", None) or sys.prefix).resolve()
+    return is_installed_module(function.__module__)
+
+
+def is_installed_module(name: str) -> bool:
+    """The module must have been imported."""
+    file = Path(getattr(sys.modules.get(name), "__file__", None) or sys.prefix).resolve()
     folders = [*site.getsitepackages(), site.getusersitepackages()]
     return any(file.is_relative_to(Path(folder).resolve()) for folder in folders)
 

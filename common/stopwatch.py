@@ -11,7 +11,7 @@ PHASES = {
     "decomposition": "their eigenbases, where those are not computed in the background",
     "gradient": "the forward and backward pass",
     "step": "whitening, the trust region and the measured KL",
-    "waiting": "for a separate critic's fit, or a background decomposition",
+    "waiting": "for a separate critic's fit, a background decomposition, or the other workers",
     "other": "advantages, logs, checkpoints, evaluations and callbacks",
 }
 
@@ -28,6 +28,11 @@ class Stopwatch:
         """The first call moves all the time so far to the start-up."""
         if not self.seconds["start-up"]:
             self.seconds = dict.fromkeys(PHASES, 0.0) | {"start-up": sum(self.seconds.values())}
+
+    def set_aside(self, phase: str, seconds: float) -> None:
+        """That much of the lap under way goes to `phase` instead."""
+        self.seconds[phase] += seconds
+        self._last += seconds
 
     def lap(self, phase: str, parts: Mapping[str, float] | None = None) -> None:
         """The time since the last lap goes to `phase`, but for the `parts` that were timed within it."""

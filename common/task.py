@@ -17,7 +17,7 @@ from acktr.common.given import GivenEnvironments
 from acktr.common.observations import Observations
 from acktr.common.serial import SerialEnvironments
 from acktr.common.vector import Environments, Interface, environment_seeds
-from acktr.common.workers import Origin, WorkerEnvironments, can_serve
+from acktr.common.workers import WorkerEnvironments, can_serve
 from acktr.errors import InputError, RunWarning, missing_extra
 
 EnvLike = str | gym.Env[Any, Any] | VectorEnv[Any, Any, Any] | Callable[..., Any]
@@ -80,6 +80,18 @@ class Task:
             self.observations, self.actions, custom.action_masks and bool(self.actions.classes)
         )
 
+    @property
+    def origin(self) -> imports.Origin:
+        module = (self.name or "").removeprefix("gym:").rpartition(":")[0]
+        return imports.Origin(self._custom.folder, module or None)
+
+    @property
+    def is_installed(self) -> bool:
+        """Whether a machine with the same packages can make it, with none of the user's modules."""
+        maker = self._spec.entry_point if self._spec else self._source
+        module = maker.partition(":")[0] if isinstance(maker, str) else getattr(maker, "__module__", "")
+        return all(map(imports.is_installed_module, {module, self.origin.module or module}))
+
     def make_env(self, **options: Any) -> gym.Env[Any, Any]:
         """One environment, as the agent sees it. The options join the arguments that it is made with."""
         if isinstance(self._source, VectorEnv):
@@ -87,9 +99,15 @@ class Task:
         return factory.make(self._source, self._custom, **options)
 
     def open(
-        self, backend: str, count: int, seed: np.random.SeedSequence, timeout: float = 600
+        self,
+        backend: str,
+        count: int,
+        seed: np.random.SeedSequence,
+        timeout: float = 600,
+        part: slice = slice(None),
     ) -> Environments:
-        backend, seeds = self.choose_backend(backend), environment_seeds(seed, count)
+        """That part of `count` environments."""
+        backend, seeds = self.choose_backend(backend), environment_seeds(seed, count)[part]
         if backend == "given":
             return GivenEnvironments(self._source, self.interface, seeds)
         if backend == "envpool":
@@ -98,9 +116,7 @@ class Task:
             return atari.AleEnvironments(self._source, seeds)
         make = functools.partial(factory.make, self._source, self._custom)
         if backend == "workers":
-            module = (self.name or "").removeprefix("gym:").rpartition(":")[0]
-            origin = Origin(self._custom.folder, module or None)
-            return WorkerEnvironments(make, self.interface, seeds, timeout, origin)
+            return WorkerEnvironments(make, self.interface, seeds, timeout, self.origin)
         return SerialEnvironments(make, self.interface, seeds, owned=not self.fixed_count)
 
     def backends(self) -> list[str]:

@@ -108,4 +108,5 @@ def core_ids() -> list[int]:
 
 
 def usable_cores() -> int:
-    return len(core_ids())
+    """Where cores are shared but not pinned, as under Ray, `ACKTR_CORES` says how many are ours."""
+    return int(os.environ.get("ACKTR_CORES") or len(core_ids()))

@@ -13,26 +13,19 @@ import signal
 import threading
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import numpy as np
 
-from acktr.common import imports
+from acktr.common.imports import Origin
 from acktr.common.serial import Factory, SerialEnvironments
 from acktr.common.vector import EnvironmentFault, Environments, Interface, Step, usable_cores
-from acktr.errors import InputError, describe
+from acktr.errors import InputError
 
 _START_SECONDS = 60  # added to the first wait, for the imports
 _CLOSE_SECONDS = 2
 _ARRAYS = Step._fields.index("idle")  # the fields of a step that a worker fills
-
-
-class Origin(NamedTuple):
-    """What a worker needs before it can unpickle the user's factory."""
-
-    folder: str | None
-    module: str | None  # the one that registers the id, and may do more
 
 
 def can_serve(source: Any) -> bool:
@@ -145,7 +138,7 @@ def _serve(origin: Origin, recipe: bytes, seeds: Sequence[int], pipe: Connection
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
         try:
-            factory, interface = _unpack(origin, recipe)
+            factory, interface = origin.unpack(recipe)
             with contextlib.closing(SerialEnvironments(factory, interface, seeds, busy=busy)) as group:
                 result: Any = group.reset()
                 while True:
@@ -155,16 +148,6 @@ def _serve(origin: Origin, recipe: bytes, seeds: Sequence[int], pipe: Connection
             pipe.send(fault.cause)
         except InputError as error:
             pipe.send(str(error))
-
-
-def _unpack(origin: Origin, recipe: bytes) -> tuple[Factory, Interface]:
-    with imports.inside(origin.folder):
-        if origin.module:
-            imports.load_module(origin.module)
-        try:
-            return cloudpickle.loads(recipe)
-        except Exception as error:
-            raise InputError(f"Its worker cannot load it: {describe(error)}") from error
 
 
 def _end_with_parent() -> None:

@@ -234,7 +234,7 @@ def test_masked_actions_have_no_part_in_the_loss_the_fisher_or_the_kl():
     assert moved[[7, 8]].max() < 1e-6 < 1e-3 < np.delete(moved, [7, 8]).min()
     assert seen[0].policy_entropy == pytest.approx(np.log(2 * 3 * 2 * 2), abs=0.01)
     assert seen[0].kl == pytest.approx(seen[0].max_kl, rel=0.2)
-    factor = agent._learner.arrays()["optimizer/actor/fisher/blocks/2/factors/1/average/total"]
+    factor = agent._trainer.arrays()["optimizer/actor/fisher/blocks/2/factors/1/average/total"]
     assert np.flatnonzero(np.diag(factor) == 0).tolist() == [7, 8]
 
 
@@ -242,7 +242,7 @@ def test_a_full_size_frame_trains_without_a_giant_factor():
     agent = ACKTR(lambda: toy_envs.Recall((210, 160, 3)), num_envs=2, rollout_steps=3, hidden_sizes=[8])
     with pytest.warns(CurvatureWarning, match="factor of size 11265"):
         assert agent.learn(12).steps == 12
-    assert max(array.size for array in agent._learner.arrays().values()) < 1e6
+    assert max(array.size for array in agent._trainer.arrays().values()) < 1e6
     assert agent._progress.skipped_updates == 0
 
 

@@ -12,12 +12,13 @@ LAYERS = [
     ["commands"],
     ["compat", "bench"],
     ["agent"],
-    ["train", "evaluation", "play", "export", "fitting"],
+    ["cluster"],
+    ["train", "trainer", "evaluation", "play", "export", "fitting"],
     ["acting", "schedules"],
     ["runs"],
     ["learner"],
     ["trainable"],
-    ["losses", "paper_block"],
+    ["losses", "paper_block", "updates"],
     ["runner"],
     ["policies"],
     ["recurrent", "context", "behaviour"],
@@ -29,7 +30,7 @@ LAYERS = [
     ["distributions"],
     ["kfac_utils"],
     ["common"],
-    ["errors", "threads"],
+    ["errors", "threads", "team"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 OPTIMIZER = {"kfac", "curvature", "distributions", "kfac_utils"}

@@ -138,7 +138,7 @@ def test_a_first_order_critic_fits_the_returns():
     )
     agent = ACKTR(toy_envs.Counter, **options).learn(1200, callback=seen.append)
     assert seen[-1].value_loss < 0.01 * seen[0].value_loss
-    assert not any("critic/fisher" in name for name in agent._learner.arrays())
+    assert not any("critic/fisher" in name for name in agent._trainer.arrays())
 
 
 def test_a2c_follows_the_kind_of_task_also_on_resuming():

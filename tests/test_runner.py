@@ -29,7 +29,7 @@ def runner_for(env, preset="discrete", count=1, **overrides):
     task, settings = Task(env), config.resolve(preset, {"num_envs": count, **overrides})
     policy = ActorCritic(task.observations, task.actions, settings, Weights(np.random.default_rng(0)))
     environments = task.open("auto", count, np.random.SeedSequence(0))
-    return Runner(environments, policy, RunningMoments(), settings), policy
+    return Runner(environments, policy, settings), policy
 
 
 def counter_rollout(env, **overrides):

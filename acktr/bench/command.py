@@ -6,8 +6,11 @@ from typing import Any
 
 from acktr.bench import plan, report, results
 from acktr.bench.board import Board
-from acktr.bench.pool import Pool
+from acktr.bench.local import Processes
+from acktr.bench.pool import Host, Pool
 from acktr.bench.suites import SUITES
+from acktr.cluster import require_ray
+from acktr.config import Settings
 from acktr.errors import InputError, TrainingError, require_range
 
 
@@ -19,6 +22,7 @@ def bench(
     tasks: Sequence[str] | None,
     presets: Sequence[str] | None,
     jobs: int | None,
+    ray_address: str | None,
     thresholds: Mapping[str, float],
     report_only: bool,
     values: Mapping[str, Sequence[Any]],
@@ -43,19 +47,21 @@ def bench(
         raise InputError(
             f"--threshold names {task}, which is not among the tasks: {', '.join(sorted(known))}."
         )
-    for name, settings in plan.resolve(runs).items():
+    resolved = plan.resolve(runs)
+    for name, settings in resolved.items():
         if name in finished:
             plan.require_same_settings(
                 results.path_of(finished[name].run, out), finished[name].settings, settings
             )
 
-    pending, pool = [run for run in runs if run.name not in finished], Pool(out, jobs)
+    pending, pool = [run for run in runs if run.name not in finished], Pool()
+    host = _host(out, jobs, pending, resolved, ray_address) if pending else None
     if runs:
         print(f"{len(runs)} runs in {out}, of which {len(runs) - len(pending)} are finished.", flush=True)
     try:
-        if pending:
+        if host:
             with Board(pending) as board:
-                pool.run(pending, board)
+                pool.run(pending, host, board)
     except (KeyboardInterrupt, SystemExit):
         print("Stopped. The same command continues from here.")
         raise
@@ -65,3 +71,18 @@ def bench(
         raise TrainingError(
             f"{len(pool.failures)} of {len(runs)} runs failed. The same command tries them again."
         )
+
+
+def _host(
+    out: Path,
+    jobs: int | None,
+    runs: Sequence[plan.Run],
+    settings: Mapping[str, Settings],
+    address: str | None,
+) -> Host:
+    if not address:
+        return Processes(out, jobs, len(runs))
+    require_ray()
+    from acktr.bench.remote import Cluster
+
+    return Cluster(out, jobs, runs, settings, address)

@@ -2,29 +2,33 @@
 
 import contextlib
 import dataclasses
+import functools
 import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from acktr import fitting
+from acktr import config
 from acktr.agent import ACKTR
 from acktr.bench import plan
 from acktr.bench.results import Result, curve_steps
-from acktr.common.episodes import EpisodeTracker
 from acktr.common.task import Task
 from acktr.common.vector import usable_cores
-from acktr.evaluation import DEFAULT_MAX_STEPS
+from acktr.evaluation import DEFAULT_MAX_STEPS, play_episodes
 from acktr.runs.folder import RunFolder, versions
 
 EVALUATION_EPISODES, RANDOM_EPISODES = 20, 10
 
 
+def folder_of(run: plan.Run, out: Path) -> RunFolder:
+    return RunFolder(out / "runs" / run.name)
+
+
 def carry_out(run: plan.Run, out: Path, report_steps: Callable[[int], None]) -> None:
-    folder = RunFolder(out / "runs" / run.name)
+    folder = folder_of(run, out)
     if folder.checkpoints():
-        agent = ACKTR.load(folder.path)
+        agent = ACKTR.load(folder.path, **{k: v for k, v in run.overrides.items() if k in config.ADJUSTABLE})
         plan.require_same_settings(
             folder.path, dataclasses.asdict(agent.settings), plan.resolve([run])[run.name]
         )
@@ -39,7 +43,7 @@ def carry_out(run: plan.Run, out: Path, report_steps: Callable[[int], None]) -> 
             allow_workers=True,
         )
 
-    task, progress = fitting.make_task(run.task, run.overrides, None), folder.newest().progress
+    task, progress = agent._require_task(), agent._progress
     log = np.genfromtxt(folder.path / "progress.csv", delimiter=",", names=True, ndmin=1)
     rows = np.searchsorted(log["total_timesteps"], curve_steps(run.steps))
     deterministic = not task.is_atari  # the likeliest actions can repeat one game, or stall in it
@@ -61,21 +65,15 @@ def carry_out(run: plan.Run, out: Path, report_steps: Callable[[int], None]) -> 
 
 
 def random_return(task: Task) -> float:
-    """The mean of the first episode of each of a few environments, under uniformly random legal actions."""
+    """The mean return of uniformly random legal actions."""
     rng, actions = np.random.default_rng(0), task.actions
-    with contextlib.closing(task.open("auto", RANDOM_EPISODES, np.random.SeedSequence(0))) as environments:
-        tracker = EpisodeTracker(environments.count)
-        scores: dict[int, float] = {}
-        environments.reset()
-        while len(scores) < environments.count:
-            draws = rng.uniform(-1, 1, (environments.count, actions.size))
-            if actions.classes:
-                legal = draws if environments.masks is None else np.where(environments.masks, draws, -np.inf)
-                draws = np.argmax(legal[:, actions.slots], axis=-1)
-            step = environments.step(actions.decode(draws))
-            for episode in tracker.record(step, task.time_limit or DEFAULT_MAX_STEPS):
-                scores.setdefault(episode.environment, episode.score)
-    return statistics.fmean(scores.values())
+
+    def act(observations: np.ndarray, masks: np.ndarray | None, starts: np.ndarray | None) -> np.ndarray:
+        draws = rng.uniform(-1, 1, (len(observations), actions.size))
+        return actions.decode(actions.best(draws, masks))
+
+    start = functools.partial(task.open, "auto", RANDOM_EPISODES, np.random.SeedSequence(0))
+    return statistics.fmean(play_episodes(start, act, RANDOM_EPISODES, task.time_limit or DEFAULT_MAX_STEPS))
 
 
 def _rounded(values: Sequence[float] | np.ndarray) -> list[float]:

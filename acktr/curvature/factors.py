@@ -16,6 +16,9 @@ class Decomposition(tf.Module, abc.ABC):
     size: int
     results: Sequence[tf.Variable]
 
+    def averages(self) -> list[MovingAverage]:
+        return [module for module in self.submodules if isinstance(module, MovingAverage)]
+
     @abc.abstractmethod
     def snapshot(self) -> list[tf.Tensor]:
         """The arguments for `compute`, as they are now."""

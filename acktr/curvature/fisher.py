@@ -14,6 +14,7 @@ from acktr.curvature.estimator import Passes, backpropagate
 from acktr.curvature.layers import Piece
 from acktr.curvature.queue import DecompositionQueue, schedule_for
 from acktr.curvature.recipe import Recipe, block_name
+from acktr.curvature.teamwork import pool, team_mean
 from acktr.errors import CurvatureWarning
 from acktr.kfac_utils import Moment, Vectors
 
@@ -28,13 +29,17 @@ class Fisher(tf.Module):
         super().__init__()
         self._recipe = recipe
         _warn_of_fallbacks(recipe, found, unmodelled)
+        _warn_of_tensor_float(recipe)
         self.blocks = [recipe.block(layer) for layer in found.layers]
+        decompositions = [each for block in self.blocks for each in block.decompositions()]
         by_schedule = defaultdict(list)
-        for block in self.blocks:
-            for decomposition in block.decompositions():
-                by_schedule[schedule_for(decomposition.size, recipe.period, recipe.lag)].append(decomposition)
+        for decomposition in decompositions:
+            by_schedule[schedule_for(decomposition.size, recipe.period, recipe.lag)].append(decomposition)
+        # They are dealt out to the team, the largest first.
+        own = sorted(decompositions, key=lambda each: -each.size)[recipe.team.rank :: recipe.team.size]
         self.queues = [
-            DecompositionQueue(by_schedule[schedule], schedule) for schedule in sorted(by_schedule)
+            DecompositionQueue(by_schedule[schedule], schedule, recipe.team, own)
+            for schedule in sorted(by_schedule)
         ]
         self.updates = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.last_update_finite = tf.Variable(False, trainable=False)
@@ -49,16 +54,18 @@ class Fisher(tf.Module):
         return [list(block.statistics(a)) for block, a in zip(self.blocks, activities, strict=True)]
 
     def update(self, statistics: Statistics) -> None:
-        """Averages the statistics in, unless any is non-finite."""
+        """Averages the statistics in, unless any is non-finite, here or elsewhere in the team."""
+        team = self._recipe.team
+        queued = {a for block in self.blocks for each in block.decompositions() for a in each.averages()}
 
         def average_in() -> None:
             for block, moments in zip(self.blocks, statistics, strict=True):
                 block.update(moments, self._recipe.decay)
+            pool(team, [a for block in self.blocks for a in block.averages() if a not in queued])
             self.updates.assign_add(1)
 
-        finite = tf.reduce_all(
-            [tf.math.is_finite(tf.reduce_sum(t)) for t in tf.nest.flatten(statistics)] + [True]
-        )
+        sums = team_mean(team, [tf.reduce_sum(tensor) for tensor in tf.nest.flatten(statistics)])
+        finite = tf.reduce_all([*map(tf.math.is_finite, sums), True])
         tf.cond(finite, average_in, lambda: None)
         self.last_update_finite.assign(finite)
 
@@ -125,6 +132,19 @@ def _assemble(parts: Sequence[tuple[Piece, tf.Tensor]]) -> tf.Tensor:
 def _memory(variables: Iterable[tf.Variable]) -> str:
     size = sum(math.prod(variable.shape) * variable.dtype.size for variable in variables)
     return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
+
+
+def _warn_of_tensor_float(recipe: Recipe) -> None:
+    """The switch is the whole process's, so it is the user's to turn."""
+    on_gpu = any("GPU" in variable.device for variable in recipe.variables.values)
+    rounds = recipe.options.dtype == tf.float32 and tf.config.experimental.tensor_float_32_execution_enabled()
+    if on_gpu and rounds:
+        warnings.warn(
+            "On recent GPUs, TF32 rounds the factors' products to three digits. "
+            "Call tf.config.experimental.enable_tensor_float_32_execution(False).",
+            CurvatureWarning,
+            stacklevel=2,
+        )
 
 
 def _warn_of_fallbacks(recipe: Recipe, found: Discovery, unmodelled: Collection[int]) -> None:

@@ -11,6 +11,7 @@ from acktr.curvature.discovery import Discovery
 from acktr.curvature.estimator import check_layers, plan_passes
 from acktr.curvature.fisher import Fisher, Statistics
 from acktr.curvature.recipe import Recipe
+from acktr.curvature.teamwork import team_mean
 from acktr.curvature.tracing import GraphFunction, LossFunction, Trace, Tracer
 from acktr.kfac_utils import Vector, dims, scaled
 
@@ -92,7 +93,7 @@ class Observer:
     def kl_from_now(self, batch: Batch) -> Callable[[], tf.Tensor]:
         """A function that measures the mean KL from the present predictions to those when it is called."""
         before = self._trace(batch)
-        return lambda: self._kl(before, self._trace(batch))
+        return lambda: team_mean(self._recipe.team, [self._kl(before, self._trace(batch))])[0]
 
     def _kl(self, before: Trace, after: Trace) -> tf.Tensor:
         pairs, dtype = zip(before.predictions, after.predictions, strict=True), self._recipe.options.dtype

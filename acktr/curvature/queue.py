@@ -6,6 +6,7 @@ lives in variables and the worker only runs ahead, so a checkpoint holds a pendi
 
 import ctypes
 import functools
+import operator
 import platform
 import time
 import warnings
@@ -17,13 +18,15 @@ import numpy as np
 import tensorflow as tf
 
 from acktr.curvature.factors import Decomposition
+from acktr.curvature.teamwork import pool
 from acktr.errors import CurvatureWarning, require_range
+from acktr.team import Team
 from acktr.threads import Background
 
 _NOT_PENDING = -1
 _LARGE_BYTES = 2**22
 Period = int | Callable[[int], int]  # or a function of the factor's size
-Results = list[np.ndarray | None]  # None where a decomposition failed
+Results = dict[int, Sequence[np.ndarray | None]]  # by decomposition; None where it failed
 
 
 class Timing(NamedTuple):
@@ -43,8 +46,8 @@ def schedule_for(size: int, period: Period | None = None, lag: int | None = None
 class _Worker:
     """The NumPy side of a queue."""
 
-    def __init__(self, compute: Callable[[Sequence[np.ndarray]], Results]) -> None:
-        self._compute, self._background = compute, Background("acktr-decomposition")
+    def __init__(self, compute: Callable[[Sequence[np.ndarray]], Results], team: Team) -> None:
+        self._compute, self._team, self._background = compute, team, Background("acktr-decomposition")
         self._job: tuple[Sequence[np.ndarray], Future[Results]] | None = None
         self.failure: Exception | None = None
         self.seconds_waited = self.seconds_computed = 0.0  # in the caller's time
@@ -63,11 +66,13 @@ class _Worker:
             submitted = job and all(map(np.array_equal, job[0], snapshot))
             started = time.perf_counter()
             if job and submitted:
-                results = job[1].result()
+                own = job[1].result()
                 self.seconds_waited += time.perf_counter() - started
             else:
-                results = self._compute(snapshot)
+                own = self._compute(snapshot)
                 self.seconds_computed += time.perf_counter() - started
+            joined = self._team.join(own, operator.or_)
+            results = [result for index in sorted(joined) for result in joined[index]]
             if any(result is None for result in results):
                 message = "An eigendecomposition failed, in double precision too. Its old basis is kept."
                 warnings.warn(message, CurvatureWarning, stacklevel=1)
@@ -87,13 +92,21 @@ class _Worker:
 
 
 class DecompositionQueue(tf.Module):
-    """Keeps the decompositions that share a schedule up to date."""
+    """Keeps the decompositions that share a schedule up to date. The team computes those not its `own`."""
 
-    def __init__(self, decompositions: Sequence[Decomposition], schedule: Timing) -> None:
+    def __init__(
+        self,
+        decompositions: Sequence[Decomposition],
+        schedule: Timing,
+        team: Team,
+        own: Sequence[Decomposition],
+    ) -> None:
         super().__init__()
+        self._team = team
         self._decompositions, self._period, self._lag = list(decompositions), *schedule
         snapshots = [decomposition.snapshot() for decomposition in decompositions]
-        self.worker = _Worker(functools.partial(_compute_all, decompositions, [len(s) for s in snapshots]))
+        lengths = [len(snapshot) for snapshot in snapshots]
+        self.worker = _Worker(functools.partial(_compute_own, decompositions, own, lengths), team)
         self._next_snapshot = tf.Variable(0, dtype=tf.int64, trainable=False)
         self._due = tf.Variable(_NOT_PENDING, dtype=tf.int64, trainable=False)
         kept = tf.nest.flatten(snapshots) if self._lag else []
@@ -103,6 +116,7 @@ class DecompositionQueue(tf.Module):
         """Does what is due after `update` (from 1) updates of the averages. Repeating it does nothing."""
 
         def take_snapshot() -> None:
+            pool(self._team, [average for each in self._decompositions for average in each.averages()])
             snapshot = tf.nest.flatten([decomposition.snapshot() for decomposition in self._decompositions])
             if self._lag:  # the first result is awaited, so that no raw gradient is ever applied
                 tf.cond(
@@ -138,14 +152,19 @@ class DecompositionQueue(tf.Module):
             variable.assign(result)
 
 
-def _compute_all(
-    decompositions: Sequence[Decomposition], lengths: Sequence[int], snapshot: Sequence[np.ndarray]
+def _compute_own(
+    decompositions: Sequence[Decomposition],
+    own: Sequence[Decomposition],
+    lengths: Sequence[int],
+    snapshot: Sequence[np.ndarray],
 ) -> Results:
     arrays = iter(snapshot)
-    results: Results = []
-    for decomposition, length in zip(decompositions, lengths, strict=True):
-        found = decomposition.attempt(*(next(arrays) for _ in range(length)))
-        results += [None] * len(decomposition.results) if found is None else found
+    results: Results = {}
+    for index, (decomposition, length) in enumerate(zip(decompositions, lengths, strict=True)):
+        arguments = [next(arrays) for _ in range(length)]
+        if decomposition in own:
+            found = decomposition.attempt(*arguments)
+            results[index] = [None] * len(decomposition.results) if found is None else found
     return results
 
 

@@ -13,6 +13,7 @@ from acktr.curvature.queue import Period
 from acktr.curvature.tags import Tag
 from acktr.curvature.variables import Variables
 from acktr.errors import require_range
+from acktr.team import ALONE, Team
 
 BLOCKS: Mapping[str, type[Block]] = {
     "kronecker": blocks.Kronecker,
@@ -52,6 +53,7 @@ class Recipe:
     join_biases: bool
     period: Period | None
     lag: int | None
+    team: Team = ALONE
 
     def __post_init__(self) -> None:
         require_range("stats_decay", self.decay, 0, 1)

@@ -97,7 +97,10 @@ class RunFolder:
 
     def write_checkpoint(self, snapshot: Snapshot) -> None:
         snapshot.write(self.checkpoint_path(snapshot.progress.steps))
-        for old in self.checkpoints()[: -snapshot.settings.keep_checkpoints]:
+        self.drop_old_checkpoints(snapshot.settings.keep_checkpoints)
+
+    def drop_old_checkpoints(self, keep: int) -> None:
+        for old in self.checkpoints()[:-keep]:
             old.unlink()
 
     def write_config(self, snapshot: Snapshot) -> None:

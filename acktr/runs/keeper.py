@@ -79,7 +79,7 @@ class Keeper:
                 "mean_return_100": progress.mean("score"),
                 "skipped_updates": progress.skipped_updates,
                 "backend": self._backend,
-                "workers": 1,  # the processes that learn
+                "workers": self._settings.workers,
             }
         )
         self._saved_at, self._unsaved_best = time.monotonic(), None

@@ -1,5 +1,8 @@
 """A user's own robot, whose model is found relative to the working directory."""
 
+import os
+import time
+
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.mujoco import MujocoEnv
@@ -21,6 +24,7 @@ class Slider(MujocoEnv):
         return self.data.qpos.copy()
 
     def step(self, action):
+        time.sleep(float(os.environ.get("SLIDER_SECONDS", 0)))
         self.do_simulation(action, self.frame_skip)
         return self.data.qpos.copy(), -abs(self.data.qpos[0] - self.goal), False, False, {}
 

@@ -1,0 +1,70 @@
+"""Carries out runs on this machine, each in a process of its own on its own cores."""
+
+import dataclasses
+import json
+import queue
+import re
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from acktr.bench.plan import Run
+from acktr.bench.results import path_of
+from acktr.common.vector import core_ids
+
+
+class Processes:
+    def __init__(self, out: Path, jobs: int | None, runs: int) -> None:
+        cores = core_ids()
+        self._out, self.width = out, min(jobs or len(cores), runs)
+        self._processes: list[subprocess.Popen[str]] = []
+        self._lock, self._stopping = threading.Lock(), False
+        self._free: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
+        for slot in range(self.width):
+            self._free.put(cores[slot % len(cores) :: self.width])
+
+    def carry_out(self, run: Run, advance: Callable[[int], None]) -> str | None:
+        cores, log = self._free.get(), self._out / "runs" / f"{run.name}.log"
+        try:
+            with self._lock:
+                if self._stopping:
+                    return "It was not started."
+                process = self._start(run, cores, log)
+            with process:
+                for line in process.stdout or ():
+                    if steps := re.fullmatch(r"acktr steps (\d+)\n", line):
+                        advance(int(steps[1]))
+        finally:
+            self._free.put(cores)
+        if not process.returncode and path_of(run, self._out).exists():
+            return None
+        last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+        killed = f"Signal {-process.returncode} ended its process." if process.returncode < 0 else ""
+        cause = killed or last_line or f"Its process ended with status {process.returncode}."
+        return f"{cause} See {log}."
+
+    def stop(self) -> None:
+        """Each run saves itself at SIGTERM."""
+        with self._lock:
+            self._stopping = True
+        for process in self._processes:
+            process.terminate()
+
+    def _start(self, run: Run, cores: list[int], log: Path) -> subprocess.Popen[str]:
+        order = json.dumps([dataclasses.asdict(run), str(self._out), cores])
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("w") as errors:
+            # In its own session, Ctrl-C reaches a run only through this process, which then starts no other.
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "acktr.bench.worker", order],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+                errors="replace",
+                start_new_session=True,
+            )
+        self._processes.append(process)
+        return process

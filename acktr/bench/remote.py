@@ -1,0 +1,153 @@
+"""Carries out runs as Ray tasks. Their files travel as bytes, so no file system need be shared."""
+
+import queue
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import NodeDiedError, OutOfMemoryError, RayError, RayTaskError, WorkerCrashedError
+
+from acktr import config, fitting, runtime
+from acktr.bench import job
+from acktr.bench.plan import Run
+from acktr.bench.results import path_of
+from acktr.cluster.connection import connect
+from acktr.cluster.project import needs_project
+from acktr.errors import InputError, TrainingError, describe
+from acktr.runs import archive
+from acktr.runs.folder import RunFolder
+from acktr.threads import Background
+
+Files = dict[str, bytes]  # by their paths within the suite's folder, in the order in which to write them
+_SECONDS_BETWEEN_REPORTS = 2
+_MAX_LOSSES_IN_A_ROW = 3
+
+
+class _News(NamedTuple):
+    steps: int
+    files: Files
+
+
+class Cluster:
+    def __init__(
+        self,
+        out: Path,
+        jobs: int | None,
+        runs: Sequence[Run],
+        settings: Mapping[str, config.Settings],
+        address: str,
+    ) -> None:
+        if any(settings[run.name].workers > 1 for run in runs):
+            raise InputError("On a cluster, each run of a suite has one core. Leave out --workers.")
+        kinds = {(run.task, run.recipe): run for run in runs}.values()
+        needed = any(
+            needs_project(fitting.make_task(r.task, r.overrides, None), settings[r.name]) for r in kinds
+        )
+        self._connection = connect(address, str(Path.cwd()) if needed else None)
+        self._out, self._settings = out, settings
+        room = max(
+            self._connection.room(device, len(runs)) for device in {settings[r.name].device for r in runs}
+        )
+        if not (room or jobs):
+            raise InputError(
+                "The cluster has no CPU, or no GPU, for these runs. To wait for nodes, give --jobs."
+            )
+        self.width = min(jobs or room, len(runs))
+        self._tasks: dict[str, Any] = {}
+        self._lock, self._stopping = threading.Lock(), False
+
+    def carry_out(self, run: Run, advance: Callable[[int], None]) -> str | None:
+        """A run whose node dies starts again, wherever Ray finds room, from the files that it had sent."""
+        folder, losses = job.folder_of(run, self._out), 0
+        resources = self._connection.resources(self._settings[run.name].device)
+        while True:
+            saved = folder.checkpoints()
+            with self._lock:
+                if self._stopping:
+                    return "It was not started."
+                task = _carry_out.options(**resources).remote(run, _read(self._out, _files_of(folder)))
+                self._tasks[run.name] = task
+            try:
+                for news in map(ray.get, task):
+                    self._keep(run, news.files)
+                    advance(news.steps)
+                return None
+            except RayTaskError as error:
+                is_ours = isinstance(error.cause, InputError | TrainingError | OSError)
+                return str(error.cause) if is_ours else describe(error.cause)
+            except (
+                NodeDiedError,
+                WorkerCrashedError,
+                OutOfMemoryError,
+                ray.exceptions.ObjectLostError,
+            ) as error:
+                losses = losses + 1 if folder.checkpoints() == saved else 1
+                if losses == _MAX_LOSSES_IN_A_ROW:
+                    return (
+                        f"It was lost {losses} times with no new checkpoint. {' '.join(str(error).split())}"
+                    )
+                print(f"Lost: {run.name}. It goes on elsewhere from its last checkpoint.", flush=True)
+            except RayError as error:
+                return " ".join(str(error).split())
+
+    def stop(self) -> None:
+        """The runs keep the last checkpoints that they sent."""
+        with self._lock:
+            self._stopping = True
+        for task in self._tasks.values():
+            ray.cancel(task, force=True)
+
+    def _keep(self, run: Run, files: Files) -> None:
+        folder = job.folder_of(run, self._out)
+        for name in files:
+            path = (self._out / name).resolve()
+            if not (path.is_relative_to(folder.path.resolve()) or path == path_of(run, self._out).resolve()):
+                raise TrainingError(f"A node sent {name}, which is no file of {run.name}.")
+        _write(self._out, files)
+        folder.drop_old_checkpoints(self._settings[run.name].keep_checkpoints)
+
+
+@ray.remote(max_calls=1, max_retries=0)  # a fresh process for each run, and a retry needs the newer files
+def _carry_out(run: Run, files: Files) -> Iterator[_News]:
+    runtime.keep_to_one_core()
+    with tempfile.TemporaryDirectory(prefix="acktr-") as temporary:
+        out, news = Path(temporary), queue.SimpleQueue[_News | None]()
+        _write(out, files)
+        folder, due = job.folder_of(run, out), 0.0
+        sent = folder.checkpoints()[-1:]
+
+        def report_steps(steps: int) -> None:
+            """It is called between updates, when no file is being written."""
+            nonlocal sent, due
+            if time.monotonic() >= due:
+                newest = folder.checkpoints()[-1:]
+                news.put(_News(steps, _read(out, _files_of(folder)) if newest != sent else {}))
+                sent, due = newest, time.monotonic() + _SECONDS_BETWEEN_REPORTS
+
+        outcome = Background("acktr-run").submit(lambda: job.carry_out(run, out, report_steps))
+        outcome.add_done_callback(lambda _: news.put(None))
+        while item := news.get():
+            yield item
+        result = [] if outcome.exception() else [path_of(run, out)]
+        steps = folder.newest().progress.steps if folder.checkpoints() else 0
+        yield _News(steps, _read(out, [*_files_of(folder), *result]))
+        outcome.result()
+
+
+def _files_of(folder: RunFolder) -> list[Path]:
+    """The newest checkpoint comes last, so that the logs are never behind it."""
+    return [*(path for path in folder.path.glob("[!.]*") if path.is_file()), *folder.checkpoints()[-1:]]
+
+
+def _read(out: Path, paths: list[Path]) -> Files:
+    return {path.relative_to(out).as_posix(): path.read_bytes() for path in paths}
+
+
+def _write(out: Path, files: Files) -> None:
+    for name, content in files.items():
+        with archive.replacing(out / name) as file:
+            file.write(content)

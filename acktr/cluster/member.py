@@ -1,0 +1,74 @@
+"""A worker: a Ray actor around the same trainer that a lone process has."""
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import ray
+from threadpoolctl import threadpool_limits
+
+from acktr import fitting, runtime
+from acktr.cluster.exchange import Exchange, Label, Mailbox
+from acktr.common.imports import Origin
+from acktr.common.stopwatch import Stopwatch
+from acktr.runs.snapshot import Snapshot
+from acktr.updates import Order, Update
+
+
+class Answer(NamedTuple):
+    update: Update
+    seconds: dict[str, float]  # by phase
+    masked: bool
+    policy: Mapping[str, np.ndarray]  # from the first member only, as all have the same
+
+
+@ray.remote(concurrency_groups={"mail": 1}, enable_task_events=False)
+class Member:
+    """Its mail arrives on a thread of its own, while an update waits for it."""
+
+    def __init__(self) -> None:
+        runtime.keep_to_one_core()
+        os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # the driver reports a lost member, once
+        self._mailbox = Mailbox()
+
+    def start(
+        self, stored: Snapshot, origin: Origin, recipe: bytes, backend: str, rank: int, members: Sequence[Any]
+    ) -> None:
+        """`recipe` holds the task and any network function."""
+        settings = stored.settings
+        runtime.load_tensorflow()
+        from acktr.trainer import LocalTrainer
+
+        def send(to: int, label: Label, value: Any) -> None:
+            members[to].deliver.remote(label, value)
+
+        task, network = origin.unpack(recipe)
+        self._team = Exchange(rank, len(members), settings.num_envs, self._mailbox, send)
+        self._policy = fitting.make_policy(stored, network, "gpu" if settings.device == "gpu" else "cpu")
+        self._trainer = LocalTrainer(self._policy, task, settings, stored.named("optimizer/"), self._team)
+        self._trainer.start(backend, stored.progress.steps)
+        threadpool_limits(1, "blas")
+
+    def update(self, order: Order) -> Answer:
+        stopwatch = self._team.stopwatch = Stopwatch()
+        update = self._trainer.update(order, stopwatch, contextlib.nullcontext)
+        policy = {} if self._team.rank else self._policy.arrays()
+        stopwatch.lap("other")
+        return Answer(update, stopwatch.seconds, self._policy.masked, policy)
+
+    def optimizers(self) -> Mapping[str, np.ndarray]:
+        return self._trainer.arrays()
+
+    def close(self) -> None:
+        if hasattr(self, "_trainer"):
+            self._trainer.close()
+
+    @ray.method(concurrency_group="mail")
+    def deliver(self, label: Label, value: Any) -> None:
+        self._mailbox.put(label, value)
+
+    @ray.method(concurrency_group="mail")
+    def call_off(self) -> None:
+        self._mailbox.close()

@@ -1,0 +1,116 @@
+"""What a team's members send each other, with no Ray."""
+
+import contextlib
+import functools
+import math
+import operator
+from concurrent import futures
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import toy_envs
+
+from acktr import ACKTR
+from acktr.cluster.exchange import Exchange, Mailbox
+from acktr.cluster.project import needs_project
+from acktr.common.normalizers import Moments
+from acktr.common.stopwatch import Stopwatch
+from acktr.errors import InputError, TrainingError
+from acktr.team import Team
+from acktr.trainer import LocalTrainer
+from acktr.updates import Order
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 6, 8, 11])
+def test_all_members_get_the_whole_batchs_figures_to_the_bit_in_few_messages(size):
+    rows, boxes, senders = (
+        np.random.default_rng(0).normal(5, 2, (13, 3)),
+        [Mailbox() for _ in range(size)],
+        [],
+    )
+
+    def send(to, label, value):
+        senders.append(label[1])
+        boxes[to].put(label, value)
+
+    def member(rank):
+        team = Exchange(rank, size, len(rows), boxes[rank], send)
+        own = rows[team.own]
+        return [team.mean(own.mean(0)), *Moments.of(own, team), sorted(team.join([rank], operator.add))]
+
+    with futures.ThreadPoolExecutor(size) as threads:
+        first, *others = threads.map(member, range(size))
+    for found, truth in zip(first, [rows.mean(0), 13, rows.mean(0), rows.var(0), range(size)], strict=True):
+        np.testing.assert_allclose(found, truth)
+    np.testing.assert_equal(others, [first] * (size - 1))
+    assert np.bincount(senders, minlength=1).max() <= 3 * math.ceil(math.log2(size))
+
+
+def test_closing_a_mailbox_ends_the_wait():
+    box = Mailbox()
+    with futures.ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(box.take, (0, 1))
+        box.close()
+        assert isinstance(waiting.exception(), TrainingError)
+
+
+class Mirror(Team):
+    """The first of two. Its partner sends the same, and gives up on its own decompositions."""
+
+    def __init__(self):
+        super().__init__(0, 2, 4)
+        self.sent = []
+
+    def join(self, own, combine):
+        self.sent.append(own)
+        if combine is operator.or_:
+            return {index: [None, None] for index in range(self.decompositions)} | own
+        return combine(own, own)
+
+
+@pytest.mark.filterwarnings("ignore:An eigendecomposition failed")
+def test_factors_travel_only_to_be_decomposed_and_observations_never():
+    settings = {
+        "num_envs": 4,
+        "rollout_steps": 64,
+        "shared_trunk": True,
+        "hidden_sizes": [40],
+        "stats_interval": 1,
+    }
+    agent, team = ACKTR("CartPole-v1", **settings, decompose_every=4), Mirror()
+    trainer, team.decompositions = LocalTrainer(agent._policy, agent._task, agent.settings, {}, team), 6
+    trainer.start("serial", 0)
+    numbers, decomposed = [], {}
+    for update in range(1, 9):
+        team.sent.clear()
+        trainer.update(Order(0, update - 1, 0.01, 1.0), Stopwatch(), contextlib.nullcontext)
+        numbers.append(max(np.size(leaf) for leaf in tf.nest.flatten(team.sent)))
+        if own := [sent for sent in team.sent if isinstance(sent, dict)]:
+            decomposed[update] = sum(map(len, own))
+    weights = sum(variable.shape.num_elements() for variable in agent._policy.variables.values())
+    factors = sum(size**2 for size in (5, 40, 41, 2, 41, 1))
+    assert decomposed == {1: 3, 2: 3, 4: 3, 8: 3}  # half of the six
+    assert numbers == [factors if update in decomposed else weights for update in range(1, 9)]
+    assert weights < 2 * 64 * 4  # the size of its observations
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "needed"),
+    [
+        ("Pendulum-v1", {"env_kwargs": {"g": 3.0}, "wrappers": ["ClipAction"]}, False),
+        ("toy_envs:Counter", {}, True),
+        (functools.partial(toy_envs.Counter), {}, True),
+        ("CartPole-v1", {"network": "toy_envs:keras_trunk"}, True),
+    ],
+)
+def test_the_project_is_uploaded_only_for_the_users_own_code(env, settings, needed):
+    agent = ACKTR(env, **settings)
+    assert needs_project(agent._task, agent.settings) == needed
+
+
+def test_workers_that_cannot_work_are_refused():
+    with pytest.raises(InputError, match="each needs one of the 2 environments"):
+        ACKTR("CartPole-v1", workers=3, num_envs=2)
+    with pytest.raises(InputError, match="make their own environments"):
+        ACKTR(toy_envs.Counter(), workers=2)
