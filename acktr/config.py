@@ -47,7 +47,7 @@ class Settings:
     )
     backend: Literal["auto", "envpool", "ale", "serial", "workers"] = _setting("auto", "what steps them")
     workers: int = _setting(1, "processes that share them out and learn together, on Ray", least=1, most=4096)
-    device: Literal["auto", "cpu", "gpu"] = _setting("auto", "auto takes a GPU for any network but the MLP")
+    device: Literal["auto", "cpu", "gpu"] = _setting("auto", "auto takes a GPU, but not for an MLP or on Ray")
 
     env_kwargs: dict[str, Any] = _setting({}, "arguments that the environment is made with")
     wrappers: tuple[str, ...] = _setting((), "innermost first, each as module:Name or module:Name(key=value)")

@@ -69,8 +69,9 @@ def reopen(stored: Snapshot, env: EnvLike | None, given: Mapping[str, Any]) -> t
         if Path(str(v)).is_file()
     }
     kwargs = {**stored.settings.env_kwargs, **given.get("env_kwargs", {}), **here}
-    device = stored.settings.device.replace("gpu", "auto")  # this machine may have none
-    settings = dataclasses.replace(stored.settings, **{"device": device, **given, "env_kwargs": kwargs})
+    settings = dataclasses.replace(stored.settings, **{**given, "env_kwargs": kwargs})
+    if settings.device == "gpu" and settings.workers == 1 and "device" not in given:
+        settings = dataclasses.replace(settings, device="auto")  # this machine may have none
     if env is None:
         return dataclasses.replace(stored, settings=settings), None
     if stored.env and not (isinstance(env, str) or callable(env)):  # made already, as by `make_env`

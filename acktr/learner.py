@@ -81,7 +81,7 @@ class Learner:
             stopwatch.lap("other")
             if fits and self._team.size > 1:  # members must exchange in the same order
                 fits[0].result()
-                stopwatch.lap("waiting")
+                stopwatch.lap("step")
             try:
                 *figures, actor = self._update_actor(
                     batch, rollout, observes, [max_kl, learning_rate], stopwatch

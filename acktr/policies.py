@@ -280,11 +280,11 @@ class ActorCritic:
         return arrays
 
     def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Takes over the `arrays` of a copy of this policy."""
+        """Copies in the `arrays` of another instance of this policy."""
         with tf.device(self.device):
             self._write([tf.constant(arrays[name]) for name in self.variables])
         for name, moments in self._normalizers().items():
-            moments.set_state({key: arrays[f"{name}/{key}"] for key in moments.state()})
+            moments.set_state({key: np.array(arrays[f"{name}/{key}"]) for key in moments.state()})
         self._behaviour = None
 
     def _assign_all(self, values: Sequence[tf.Tensor]) -> None:

@@ -42,6 +42,6 @@ def _run(job: tuple[Callable[[], Any], Future[Any]] | None) -> bool:
     function, future = job
     try:
         future.set_result(function())
-    except Exception as error:
+    except BaseException as error:  # such as an environment's `sys.exit`
         future.set_exception(error)
     return True

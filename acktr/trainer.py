@@ -43,7 +43,8 @@ class LocalTrainer:
             environments = self._task.open(backend, settings.num_envs, starts, settings.env_timeout, team.own)
             self._runner = Runner(environments, policy, settings, team)
         if self._learner is None:
-            seed, idles = int(seeds(settings, Stream.CURVATURE).generate_state(1)[0]), environments.idles
+            seed = int(seeds(settings, Stream.CURVATURE).generate_state(1)[0])
+            idles = self._runner.environments.idles
             with tf.device(policy.device):
                 self._learner, self._stored = Learner(policy, settings, idles, seed, self._stored, team), {}
         return self._runner.environments.backend

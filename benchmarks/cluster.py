@@ -48,7 +48,7 @@ def turn(agent: ACKTR) -> dict[str, float]:
 
     def counters() -> dict[str, float]:
         sent = statistics.fmean(namespaces.traffic()[f"node{node}"][0] for node in range(2))
-        return {"bytes": sent, "seconds": time.perf_counter(), **agent.timings}
+        return {"bytes": sent, "seconds": time.perf_counter(), "driver": time.process_time(), **agent.timings}
 
     before, steps = counters(), agent.steps
     agent.learn(
@@ -80,13 +80,11 @@ def compare(environments: int, out: Path) -> bool:
 
 
 def project(cost: dict[str, float], sent: float, each: int) -> None:
-    """Every worker keeps its part. Waiting and bytes grow with log₂ N, and the rest of `other` with N."""
-    own = cost["seconds"] - cost["waiting"] - cost["other"]
+    """Every worker keeps its part. Waiting and bytes grow with log₂ N, and all the driver's work with N."""
     for workers in (8, 32, 128, 256):
-        seconds = own + math.log2(workers) * (cost["waiting"] + sent / GIGABIT) + cost["other"] * workers / 2
-        print(
-            f"  Projected for {workers} workers: {seconds:.2f} s per update, {workers * each / seconds:,.0f} steps/s"
-        )
+        exchanges = (math.log2(workers) - 1) * cost["waiting"] + math.log2(workers) * sent / GIGABIT
+        seconds = cost["seconds"] + exchanges + (workers / 2 - 1) * cost["driver"]
+        print(f"  Projected for {workers}: {seconds:.2f} s, {workers * each / seconds:,.0f} steps/s")
 
 
 def rate(out: Path) -> list[bool]:

@@ -1,5 +1,7 @@
 """What the user asked to train on, and the choice of a back end for it."""
 
+import copy
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -91,6 +93,12 @@ class Task:
         maker = self._spec.entry_point if self._spec else self._source
         module = maker.partition(":")[0] if isinstance(maker, str) else getattr(maker, "__module__", "")
         return all(map(imports.is_installed_module, {module, self.origin.module or module}))
+
+    def uprooted(self) -> "Task":
+        """The same, for another machine, where its modules and files are in the working directory."""
+        task = copy.copy(self)
+        task._custom = dataclasses.replace(self._custom, folder=None)
+        return task
 
     def make_env(self, **options: Any) -> gym.Env[Any, Any]:
         """One environment, as the agent sees it. The options join the arguments that it is made with."""

@@ -60,9 +60,13 @@ def private(disk):
     found["token"] = (disk / ".ray/auth_token").exists()
 
     before = processes(b"ray::Member")
-    os.kill(before[0], signal.SIGKILL)
+
+    def kill_one(metrics):  # after an update whose optimizer state only the workers have
+        if metrics.nupdates == 6:
+            os.kill(before[0], signal.SIGKILL)
+
     with warnings.catch_warnings(record=True) as caught:
-        agent.learn(80, out=disk / "run2")
+        agent.learn(80, out=disk / "run2", callback=kill_one)
     found |= {"warnings": [str(w.message) for w in caught], "members": [before, processes(b"ray::Member")]}
     agent.close()
     found["left"] = processes(b"raylet") + processes(b"gcs_server") + processes(b"ray::")
@@ -95,6 +99,15 @@ def suite(disk):
         rows = (saved[0].parents[1] / "progress.csv").read_text().splitlines()[:2]
         cluster.add_node(core_ids()[-1], cpus=1)
         printed = bench.stdout.read()
+
+    # A script's factory, whose module is in a subfolder, and which needs a file.
+    Path("source").mkdir()
+    Path("my_robot.py").rename("source/robots.py")
+    sys.path.append(str(Path("source").absolute()))
+    import robots
+
+    agent = ACKTR(lambda: gym.wrappers.TimeLimit(robots.Slider(), 20), preset="a2c")
+    agent.learn(320, out=disk / "remote", ray_address=namespaces.ADDRESS).close()
     refused = cli.main(["train", "CartPole-v1", "--ray-address", f"{namespaces.HEAD}:1", "--out", "unused"])
     return {"status": bench.returncode, "printed": printed, "early": early, "rows": rows, "refused": refused}
 

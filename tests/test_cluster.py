@@ -56,7 +56,7 @@ def test_a_run_on_a_private_ray(disk):
     # A killed worker is replaced, and no update or optimizer state is lost.
     before, after = found["members"]
     assert len(before) == len(after) == 2 and before[0] not in after
-    assert sum("A worker was lost at step 200" in message for message in found["warnings"]) == 1
+    assert sum("A worker was lost at step 240" in message for message in found["warnings"]) == 1
     assert column(disk / "run2", "total_timesteps").tolist() == list(range(40, 281, 40))
     assert json.loads((disk / "run2/summary.json").read_text())["workers"] == 2
 
@@ -75,4 +75,5 @@ def test_a_suite_on_a_cluster_outlives_its_node(disk):
     assert (run / "progress.csv").read_text().splitlines()[:2] == found["rows"]  # the first node's timings
     assert len(json.loads(result.read_text())["evaluation"]) == 20
     assert (disk / "out/report.md").exists()
+    assert column(disk / "remote", "eplenmean")[-1] == 20
     assert found["refused"] == 2 and "No Ray cluster answers" in found["errors"]

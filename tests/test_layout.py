@@ -1,6 +1,7 @@
 """Imports point down the layers, never up."""
 
 import ast
+import re
 from pathlib import Path
 
 import pytest
@@ -59,3 +60,10 @@ def test_imports_point_down(path):
         assert not ({"gymnasium", "envpool", "ale_py"} & outside or "common" in inside)
     if own == "common":
         assert not {"tensorflow", "keras"} & outside
+
+
+def test_the_api_page_has_every_public_name():
+    page = (ROOT / "docs/api.md").read_text()
+    lists = [re.search(r"^__all__ = (\[.*?\])", path.read_text(), re.M | re.S) for path in SOURCES]
+    names = {name for found in lists if found for name in ast.literal_eval(found[1])}
+    assert "ACKTR" in names and not {name for name in names if not re.search(f"`{name}[`(]", page)}

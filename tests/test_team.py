@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import operator
+import time
 from concurrent import futures
 
 import numpy as np
@@ -16,6 +17,7 @@ from acktr.cluster.exchange import Exchange, Mailbox
 from acktr.cluster.project import needs_project
 from acktr.common.normalizers import Moments
 from acktr.common.stopwatch import Stopwatch
+from acktr.curvature.teamwork import team_mean
 from acktr.errors import InputError, TrainingError
 from acktr.team import Team
 from acktr.trainer import LocalTrainer
@@ -53,6 +55,23 @@ def test_closing_a_mailbox_ends_the_wait():
         waiting = thread.submit(box.take, (0, 1))
         box.close()
         assert isinstance(waiting.exception(), TrainingError)
+
+
+def test_a_graph_exchanges_in_the_order_in_which_it_was_written():
+    team, variable = Mirror(), tf.Variable([1.0])
+
+    def late(x):
+        time.sleep(0.3)
+        return x
+
+    @tf.function(autograph=False)
+    def both(x):
+        delayed = tf.reshape(tf.numpy_function(late, [x], x.dtype, stateful=False), [1])
+        first = tf.cond(x[0] > 0, lambda: team_mean(team, [variable * delayed]), lambda: [x])
+        return first, team_mean(team, [2 * x])
+
+    both(tf.constant([2.0]))
+    assert np.concatenate(team.sent).tolist() == [1, 2]  # each times its share of a half
 
 
 class Mirror(Team):

@@ -113,7 +113,7 @@ class Cluster:
 
 @ray.remote(max_calls=1, max_retries=0)  # a fresh process for each run, and a retry needs the newer files
 def _carry_out(run: Run, files: Files) -> Iterator[_News]:
-    runtime.keep_to_one_core()
+    runtime.keep_to_own_resources(run.overrides.get("device", "auto"))
     with tempfile.TemporaryDirectory(prefix="acktr-") as temporary:
         out, news = Path(temporary), queue.SimpleQueue[_News | None]()
         _write(out, files)

@@ -1,37 +1,36 @@
 """Joins the user's Ray cluster, or starts a private Ray that nothing outside this machine can reach."""
 
-import contextlib
 import logging
 import os
 import signal
 import socket
-import threading
+import sys
 import weakref
-from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import ray
 
 from acktr.errors import InputError
+from acktr.threads import Background
 
 _CONNECT_SECONDS = 5
 _OBJECT_STORE_BYTES = 2**31  # Ray would reserve 30% of the memory
-_NOT_UPLOADED = ["/runs/", "checkpoints/step-*.zip", ".venv*/", "events.out.tfevents.*"]
+_NOT_UPLOADED = ["/runs/", "**/checkpoints/step-*.zip", ".venv*/", "events.out.tfevents.*"]
+# Ray's processes end with the thread that started them. On the main one, Ray would also take over SIGTERM.
+_starter = Background("acktr-ray")
 
 
 class Connection:
     """Ray is shut down when nothing holds this any longer, unless the user's program had started it."""
 
     def __init__(self, address: str | None, project: str | None) -> None:
-        self.address, self.is_private = address, False
+        self.address, self.project, self.is_private = address, project, False
         if ray.is_initialized():
             return
-        with _signals_kept():
-            if address:
-                _join(address, project)
-            else:
-                _start_private()
+        os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # one failure calls off many calls
+        _starter.submit(lambda: _join(address, project) if address else _start_private()).result()
         self.is_private = not address
         weakref.finalize(self, ray.shutdown).atexit = False  # Ray sees to that itself
 
@@ -42,9 +41,8 @@ class Connection:
     def room(self, device: str, most: int) -> int:
         """For how many learners the nodes that are alive have resources, in use or not."""
         found, each = ray.cluster_resources(), self.resources(device)
-        return min(
-            [most, *(int(found.get(kind, 0)) for kind in ("CPU", "GPU") if each[f"num_{kind.lower()}s"])]
-        )
+        needed = (kind for kind in ("CPU", "GPU") if each[f"num_{kind.lower()}s"])
+        return min([most, *(int(found.get(kind, 0)) for kind in needed)])
 
 
 _open: weakref.WeakSet[Connection] = weakref.WeakSet()  # a process can have only one
@@ -52,9 +50,9 @@ _open: weakref.WeakSet[Connection] = weakref.WeakSet()  # a process can have onl
 
 def connect(address: str | None, project: str | None) -> Connection:
     """`project` is a folder whose modules and files a cluster's nodes need."""
+    if any(other.address != address or project not in (None, other.project) for other in _open):
+        raise InputError("Another agent is using another Ray, or has uploaded other files. Close it first.")
     connection = next(iter(_open), None) or Connection(address, project)
-    if connection.address != address:
-        raise InputError("Another agent of this program is using another Ray. Close it first.")
     _open.add(connection)
     return connection
 
@@ -67,22 +65,34 @@ def _join(address: str, project: str | None) -> None:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
     except (OSError, UnicodeError) as error:
         raise InputError(f"No Ray cluster answers at {address}: {error}.") from None
-    uploads = {"working_dir": project, "excludes": _NOT_UPLOADED} if project else None
     try:
-        ray.init(address, runtime_env=uploads, logging_level=logging.ERROR)
+        ray.init(address, runtime_env=project and _upload(Path(project)), logging_level=logging.ERROR)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         ray.shutdown()
         cause = " ".join(str(error.__cause__ or error).split())
+        if "No node info" in cause:
+            cause = f"this machine is none of its nodes. Run: ray start --address {address} --num-cpus 0"
         raise InputError(f"Cannot use the Ray cluster at {address}: {cause}") from None
 
 
+def _upload(project: Path) -> dict[str, Any]:
+    """A runtime environment with that folder, in which the same subfolders are searched for modules."""
+    searched = (Path(entry).resolve() for entry in sys.path if not entry.startswith(sys.prefix))
+    within = [str(path.relative_to(project)) for path in searched if project in path.parents]
+    variables = {"PYTHONPATH": os.pathsep.join([*within, "${PYTHONPATH}"])}
+    return {"working_dir": str(project), "excludes": _NOT_UPLOADED, "env_vars": variables}
+
+
 def _start_private() -> None:
-    quiet = {
+    variables = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps a node on loopback
         "RAY_USAGE_STATS_ENABLED": "0",
+        "PYTHONPATH": os.pathsep.join(sys.path),
     }
+    if hasattr(signal, "pthread_sigmask"):  # so that workers outlast a whole job's SIGTERM, until it is saved
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     with (
-        mock.patch.dict(os.environ, quiet),
+        mock.patch.dict(os.environ, variables),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         # Even with no dashboard and no usage reports, this server asks three clouds' metadata services.
         mock.patch("ray._private.node.Node.start_api_server"),
@@ -95,14 +105,3 @@ def _start_private() -> None:
             include_dashboard=False,
             logging_level=logging.ERROR,
         )
-
-
-@contextlib.contextmanager
-def _signals_kept() -> Iterator[None]:
-    """Ray would end the process at SIGTERM, with the run unsaved."""
-    before = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, before)

@@ -28,16 +28,20 @@ class Answer(NamedTuple):
 class Member:
     """Its mail arrives on a thread of its own, while an update waits for it."""
 
-    def __init__(self) -> None:
-        runtime.keep_to_one_core()
+    def __init__(self, device: str) -> None:
+        runtime.keep_to_own_resources(device)
         os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # the driver reports a lost member, once
         self._mailbox = Mailbox()
+
+    def is_placed(self) -> None:
+        """It answers once Ray has found room."""
 
     def start(
         self, stored: Snapshot, origin: Origin, recipe: bytes, backend: str, rank: int, members: Sequence[Any]
     ) -> None:
-        """`recipe` holds the task and any network function."""
-        settings = stored.settings
+        """`recipe` holds the task and any network function. A member starts again when its team grows."""
+        self.close()
+        settings, self._mailbox = stored.settings, Mailbox()
         runtime.load_tensorflow()
         from acktr.trainer import LocalTrainer
 
@@ -46,7 +50,7 @@ class Member:
 
         task, network = origin.unpack(recipe)
         self._team = Exchange(rank, len(members), settings.num_envs, self._mailbox, send)
-        self._policy = fitting.make_policy(stored, network, "gpu" if settings.device == "gpu" else "cpu")
+        self._policy = fitting.make_policy(stored, network, settings.device)
         self._trainer = LocalTrainer(self._policy, task, settings, stored.named("optimizer/"), self._team)
         self._trainer.start(backend, stored.progress.steps)
         threadpool_limits(1, "blas")
@@ -65,7 +69,7 @@ class Member:
         if hasattr(self, "_trainer"):
             self._trainer.close()
 
-    @ray.method(concurrency_group="mail")
+    @ray.method(concurrency_group="mail", max_task_retries=3)
     def deliver(self, label: Label, value: Any) -> None:
         self._mailbox.put(label, value)
 

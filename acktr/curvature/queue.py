@@ -18,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from acktr.curvature.factors import Decomposition
-from acktr.curvature.teamwork import pool
+from acktr.curvature.teamwork import in_turn, pool
 from acktr.errors import CurvatureWarning, require_range
 from acktr.team import Team
 from acktr.threads import Background
@@ -147,7 +147,7 @@ class DecompositionQueue(tf.Module):
     def _install(self, snapshot: Sequence[tf.Tensor]) -> None:
         variables = [variable for decomposition in self._decompositions for variable in decomposition.results]
         collect = functools.partial(self.worker.collect, len(snapshot))
-        results = tf.numpy_function(collect, [*snapshot, *variables], [v.dtype for v in variables])
+        results = in_turn(self._team, collect, [*snapshot, *variables], [v.dtype for v in variables])
         for variable, result in zip(variables, results, strict=True):
             variable.assign(result)
 
