@@ -320,7 +320,8 @@ class ACKTR:
     def _announce(self, backend: str, folder: RunFolder | None) -> None:
         settings, start = self._settings, f" from step {self.steps:,}" if self.steps else ""
         place = f", {settings.workers} workers" if settings.workers > 1 else ""
-        place += " on the GPU" if settings.device == "gpu" or "GPU" in self._policy.device else ""
+        on_gpu = settings.device == "gpu" if self._ray_address or place else "GPU" in self._policy.device
+        place += ", on the GPU" if on_gpu else ""
         print(
             f"Training {self._stored.env or 'the environment'}{start} to {settings.steps:,} steps: "
             f"seed {settings.seed}, {settings.num_envs} environments, back end {backend}{place}."

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from acktr import commands, config
 from acktr.bench.suites import DEFAULT, SUITES
-from acktr.errors import CurvatureWarning, InputError, RunWarning, TrainingError, suggestion
+from acktr.errors import EXPECTED, CurvatureWarning, InputError, RunWarning, suggestion
 
 __all__ = ["main"]
 
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 commands.train_as_baselines(arguments[1:])
             else:
                 _run(vars(_parser().parse_args(arguments)))
-    except (InputError, TrainingError, OSError) as error:
+    except EXPECTED as error:
         print(f"acktr: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
@@ -91,7 +91,12 @@ def _parser() -> _Parser:
 
     evaluate = command("eval", commands.evaluate, "score a trained agent on fresh episodes")
     _add_episodes(evaluate, 10, "the environment's time limit, or else 30,000")
-    evaluate.add_argument("--backend", default="auto", **_syntax(config.FIELDS["backend"].type))
+    evaluate.add_argument(
+        "--backend",
+        default="auto",
+        help="what steps the environments",
+        **_syntax(config.FIELDS["backend"].type),
+    )
     evaluate.add_argument(
         "--json", action="store_true", dest="as_json", help="print mean, std, episodes, returns, ci95"
     )

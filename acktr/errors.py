@@ -24,11 +24,18 @@ class RunWarning(UserWarning):
     """The work goes on, but not quite as it was asked for."""
 
 
+EXPECTED = (InputError, TrainingError, OSError)  # their messages need no traceback
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())
+
+
 def describe(error: BaseException) -> str:
     """Someone else's exception on one line, with the place that raised it."""
     frames = traceback.extract_tb(error.__traceback__)
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {' '.join(str(error).split())}{place}"
+    return f"{type(error).__name__}: {one_line(error)}{place}"
 
 
 def missing_extra(needed_by: str, extra: str) -> InputError:

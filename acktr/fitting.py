@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -66,7 +67,7 @@ def reopen(stored: Snapshot, env: EnvLike | None, given: Mapping[str, Any]) -> t
     here = {
         key: str(Path(v).absolute())
         for key, v in given.get("env_kwargs", {}).items()
-        if Path(str(v)).is_file()
+        if os.path.isfile(str(v))  # noqa: PTH113 (Path raises for a long text)
     }
     kwargs = {**stored.settings.env_kwargs, **given.get("env_kwargs", {}), **here}
     settings = dataclasses.replace(stored.settings, **{**given, "env_kwargs": kwargs})
@@ -177,8 +178,8 @@ def fit(task: Task, settings: Settings, given: Mapping[str, Any]) -> Settings:
         raise InputError(
             "whole_episodes is for one environment and an MLP with no recurrent cell. Turn it off."
         )
-    if settings.workers > 1 and task.fixed_count:
-        raise InputError("Workers make their own environments. Pass an id or a factory.")
+    if settings.workers > 1:
+        task.require_maker()
     if settings.workers > count:
         raise InputError(
             f"workers is {settings.workers}, but each needs one of the {count} environments. Raise num_envs."

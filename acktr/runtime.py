@@ -52,14 +52,6 @@ def choose_device(asked: str, is_small: bool) -> str:
     return HOST
 
 
-def keep_to_own_resources(device: str) -> None:
-    """For a process that Ray has given one core, and a GPU only on request. Call it before TensorFlow."""
-    limits = ("ACKTR_CORES", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
-    os.environ.update(dict.fromkeys(limits, "1"))
-    if device != "gpu":
-        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-
-
 @contextlib.contextmanager
 def _without_keras() -> Iterator[None]:
     """TensorFlow imports this module ahead of need if it can, which takes seconds. Keras loads on use."""

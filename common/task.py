@@ -94,6 +94,10 @@ class Task:
         module = maker.partition(":")[0] if isinstance(maker, str) else getattr(maker, "__module__", "")
         return all(map(imports.is_installed_module, {module, self.origin.module or module}))
 
+    def require_maker(self) -> None:
+        if self.fixed_count:
+            raise InputError("Workers make their own environments. Pass an id or a factory.")
+
     def uprooted(self) -> "Task":
         """The same, for another machine, where its modules and files are in the working directory."""
         task = copy.copy(self)

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import NodeDiedError, OutOfMemoryError, RayError, RayTaskError, WorkerCrashedError
 
-from acktr import config, fitting, runtime
+from acktr import config, fitting
 from acktr.bench import job
 from acktr.bench.plan import Run
 from acktr.bench.results import path_of
+from acktr.cluster import keep_to_own_resources
 from acktr.cluster.connection import connect
 from acktr.cluster.project import needs_project
-from acktr.errors import InputError, TrainingError, describe
+from acktr.errors import EXPECTED, InputError, TrainingError, describe, one_line
 from acktr.runs import archive
 from acktr.runs.folder import RunFolder
 from acktr.threads import Background
@@ -61,6 +62,13 @@ class Cluster:
         self._lock, self._stopping = threading.Lock(), False
 
     def carry_out(self, run: Run, advance: Callable[[int], None]) -> str | None:
+        try:
+            with job.folder_of(run, self._out).locked():
+                return self._insist(run, advance)
+        except InputError as error:
+            return str(error)
+
+    def _insist(self, run: Run, advance: Callable[[int], None]) -> str | None:
         """A run whose node dies starts again, wherever Ray finds room, from the files that it had sent."""
         folder, losses = job.folder_of(run, self._out), 0
         resources = self._connection.resources(self._settings[run.name].device)
@@ -69,7 +77,7 @@ class Cluster:
             with self._lock:
                 if self._stopping:
                     return "It was not started."
-                task = _carry_out.options(**resources).remote(run, _read(self._out, _files_of(folder)))
+                task = _carry_out.options(**resources).remote(run, _read(self._out, _files_of(folder, 2)))
                 self._tasks[run.name] = task
             try:
                 for news in map(ray.get, task):
@@ -77,8 +85,10 @@ class Cluster:
                     advance(news.steps)
                 return None
             except RayTaskError as error:
-                is_ours = isinstance(error.cause, InputError | TrainingError | OSError)
-                return str(error.cause) if is_ours else describe(error.cause)
+                log = folder.path.with_name(f"{run.name}.log")
+                log.write_text(error.traceback_str)
+                cause = error.cause if isinstance(error.cause, EXPECTED) else describe(error.cause)
+                return f"{cause} See {log}."
             except (
                 NodeDiedError,
                 WorkerCrashedError,
@@ -87,12 +97,10 @@ class Cluster:
             ) as error:
                 losses = losses + 1 if folder.checkpoints() == saved else 1
                 if losses == _MAX_LOSSES_IN_A_ROW:
-                    return (
-                        f"It was lost {losses} times with no new checkpoint. {' '.join(str(error).split())}"
-                    )
+                    return f"It was lost {losses} times with no new checkpoint. {one_line(error)}"
                 print(f"Lost: {run.name}. It goes on elsewhere from its last checkpoint.", flush=True)
             except RayError as error:
-                return " ".join(str(error).split())
+                return one_line(error)
 
     def stop(self) -> None:
         """The runs keep the last checkpoints that they sent."""
@@ -113,7 +121,7 @@ class Cluster:
 
 @ray.remote(max_calls=1, max_retries=0)  # a fresh process for each run, and a retry needs the newer files
 def _carry_out(run: Run, files: Files) -> Iterator[_News]:
-    runtime.keep_to_own_resources(run.overrides.get("device", "auto"))
+    keep_to_own_resources(run.overrides.get("device", "auto"))
     with tempfile.TemporaryDirectory(prefix="acktr-") as temporary:
         out, news = Path(temporary), queue.SimpleQueue[_News | None]()
         _write(out, files)
@@ -138,9 +146,10 @@ def _carry_out(run: Run, files: Files) -> Iterator[_News]:
         outcome.result()
 
 
-def _files_of(folder: RunFolder) -> list[Path]:
-    """The newest checkpoint comes last, so that the logs are never behind it."""
-    return [*(path for path in folder.path.glob("[!.]*") if path.is_file()), *folder.checkpoints()[-1:]]
+def _files_of(folder: RunFolder, checkpoints: int = 1) -> list[Path]:
+    """The newest checkpoints come last, so that the logs are never behind. Without one, there is no run."""
+    newest = folder.checkpoints()[-checkpoints:]
+    return newest and [*(path for path in folder.path.glob("[!.]*") if path.is_file()), *newest]
 
 
 def _read(out: Path, paths: list[Path]) -> Files:

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from acktr.errors import InputError, TrainingError
+from acktr.errors import EXPECTED
 
 _SECONDS_BETWEEN_REPORTS = 0.25
 
@@ -29,7 +29,7 @@ def main(order: str) -> int:
 
     try:
         job.carry_out(plan.Run(**fields), Path(out), report_steps)
-    except (InputError, TrainingError, OSError) as error:
+    except EXPECTED as error:
         print(error, file=sys.stderr)
         return 1
     except KeyboardInterrupt:

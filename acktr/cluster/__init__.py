@@ -1,6 +1,7 @@
 """Training on Ray: one run on many workers, and what a suite needs to reach a cluster."""
 
 import importlib.util
+import os
 
 from acktr.errors import missing_extra
 
@@ -10,3 +11,11 @@ __all__: list[str] = []
 def require_ray() -> None:
     if importlib.util.find_spec("ray") is None:
         raise missing_extra("Training on several workers or on a cluster", "ray")
+
+
+def keep_to_own_resources(device: str) -> None:
+    """For a process that Ray has given one core, and a GPU only on request. Call it before TensorFlow."""
+    limits = ("ACKTR_CORES", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
+    os.environ.update(dict.fromkeys(limits, "1"))
+    if device != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"

@@ -12,12 +12,19 @@ from unittest import mock
 
 import ray
 
-from acktr.errors import InputError
+from acktr.errors import InputError, one_line
 from acktr.threads import Background
 
 _CONNECT_SECONDS = 5
 _OBJECT_STORE_BYTES = 2**31  # Ray would reserve 30% of the memory
-_NOT_UPLOADED = ["/runs/", "**/checkpoints/step-*.zip", ".venv*/", "events.out.tfevents.*"]
+_NOT_UPLOADED = [
+    ".venv*/",
+    "**/checkpoints/step-*",
+    "best.zip",
+    "progress.csv",
+    "monitor.csv",
+    "events.out.*",
+]
 # Ray's processes end with the thread that started them. On the main one, Ray would also take over SIGTERM.
 _starter = Background("acktr-ray")
 
@@ -28,6 +35,8 @@ class Connection:
     def __init__(self, address: str | None, project: str | None) -> None:
         self.address, self.project, self.is_private = address, project, False
         if ray.is_initialized():
+            if address:
+                raise InputError("This program has called ray.init already. Leave out ray_address.")
             return
         os.environ.setdefault("RAY_IGNORE_UNHANDLED_ERRORS", "1")  # one failure calls off many calls
         _starter.submit(lambda: _join(address, project) if address else _start_private()).result()
@@ -69,7 +78,7 @@ def _join(address: str, project: str | None) -> None:
         ray.init(address, runtime_env=project and _upload(Path(project)), logging_level=logging.ERROR)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         ray.shutdown()
-        cause = " ".join(str(error.__cause__ or error).split())
+        cause = one_line(error.__cause__ or error)
         if "No node info" in cause:
             cause = f"this machine is none of its nodes. Run: ray start --address {address} --num-cpus 0"
         raise InputError(f"Cannot use the Ray cluster at {address}: {cause}") from None

@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 from acktr.cluster.connection import Connection, connect
 from acktr.cluster.member import Answer
 from acktr.cluster.project import needs_project
-from acktr.cluster.roster import Lost, Roster
+from acktr.cluster.roster import START_SECONDS, Lost, Roster, look_for_signal
 from acktr.common.stopwatch import Stopwatch
 from acktr.common.task import Task
 from acktr.common.vector import usable_cores
@@ -27,8 +27,7 @@ from acktr.updates import Interruptible, Order, Update
 
 _MAX_LOSSES_IN_A_ROW = 5
 _MAX_WORKERS_PER_CORE = 4
-_START_SECONDS = 60  # added to the wait for the first answers, for imports and tracing
-_ANSWER_SECONDS = 30
+_ANSWER_SECONDS = 10  # for each of the first three to stay silent
 _SECONDS_BETWEEN_ADMISSIONS = 60  # each starts the episodes and the tracing anew
 
 
@@ -39,8 +38,7 @@ class Crew:
         self, policy: ActorCritic, task: Task, network: Any, start: Snapshot, address: str | None
     ) -> None:
         settings, self._project = start.settings, None
-        if task.fixed_count:
-            raise InputError("Workers make their own environments. Pass an id or a factory.")
+        task.require_maker()
         if (
             not (address or ray.is_initialized())
             and settings.workers > _MAX_WORKERS_PER_CORE * usable_cores()
@@ -83,8 +81,7 @@ class Crew:
         return self._backend
 
     def update(self, order: Order, stopwatch: Stopwatch, interruptible: Interruptible) -> Update:
-        with interruptible():  # here no member is in the middle of an update
-            pass
+        look_for_signal(interruptible)  # here no member is in the middle of an update
         answers = self._insist(order, interruptible)
         self._policy.assign(answers[0].policy)
         self._policy.masked, self._has_learned = any(answer.masked for answer in answers), True
@@ -93,7 +90,10 @@ class Crew:
 
     def arrays(self) -> Mapping[str, np.ndarray]:
         """Those of the first member that answers, or else the last that any gave."""
+        deadline = time.monotonic() + 3 * _ANSWER_SECONDS
         for member in self._roster.members if self._roster and self._has_learned else ():
+            if time.monotonic() > deadline:
+                break
             with contextlib.suppress(RayError):
                 shared = ray.get(member.optimizers.remote(), timeout=_ANSWER_SECONDS)
                 self._optimizers = {name: np.array(a) for name, a in shared.items()}  # out of Ray's memory
@@ -137,7 +137,7 @@ class Crew:
         elif time.monotonic() > self._next_admission and roster.admit():
             self._brief(roster, order.steps, interruptible)
         calls = [member.update.remote(order) for member in roster.members]
-        return roster.gather(calls, interruptible, 0 if self._has_learned else _START_SECONDS)
+        return roster.gather(calls, interruptible, 0 if self._has_learned else START_SECONDS)
 
     def _brief(self, roster: Roster, steps: int, interruptible: Interruptible) -> None:
         members, wanted = roster.members, self._settings.workers
@@ -151,7 +151,7 @@ class Crew:
         )
         brief = ray.put(start), *self._recipe, self._backend
         starts = [member.start.remote(*brief, rank, members) for rank, member in enumerate(members)]
-        roster.gather(starts, interruptible, _START_SECONDS)
+        roster.gather(starts, interruptible, START_SECONDS)
         self._next_admission = time.monotonic() + _SECONDS_BETWEEN_ADMISSIONS
 
     def _dismiss(self) -> None:

@@ -10,6 +10,7 @@ import ray
 from threadpoolctl import threadpool_limits
 
 from acktr import fitting, runtime
+from acktr.cluster import keep_to_own_resources
 from acktr.cluster.exchange import Exchange, Label, Mailbox
 from acktr.common.imports import Origin
 from acktr.common.stopwatch import Stopwatch
@@ -29,7 +30,7 @@ class Member:
     """Its mail arrives on a thread of its own, while an update waits for it."""
 
     def __init__(self, device: str) -> None:
-        runtime.keep_to_own_resources(device)
+        keep_to_own_resources(device)
         os.environ["RAY_IGNORE_UNHANDLED_ERRORS"] = "1"  # the driver reports a lost member, once
         self._mailbox = Mailbox()
 

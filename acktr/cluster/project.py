@@ -1,5 +1,6 @@
 """Whether a cluster's nodes need the user's own modules and files."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,4 +22,5 @@ def needs_project(task: Task, settings: config.Settings) -> bool:
 
 
 def _names_a_file(arguments: Mapping[str, Any], folder: str | None) -> bool:
-    return any(isinstance(v, str) and v and Path(folder or "", v).exists() for v in arguments.values())
+    paths = (Path(folder or "", value) for value in arguments.values() if isinstance(value, str) and value)
+    return any(map(os.path.exists, paths))  # `Path.exists` raises for a long text

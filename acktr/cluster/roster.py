@@ -11,9 +11,10 @@ from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskErr
 
 from acktr.cluster.connection import Connection
 from acktr.cluster.member import Member
-from acktr.errors import InputError, RunWarning, TrainingError, describe
+from acktr.errors import EXPECTED, RunWarning, TrainingError, one_line
 from acktr.updates import Interruptible
 
+START_SECONDS = 60  # added to the first waits, for imports and tracing
 _GRACE_SECONDS = 20  # for the rest to be placed, once one is
 _PARTING_SECONDS = 10
 
@@ -29,7 +30,8 @@ class Roster:
         hiring = Member.options(**connection.resources(device))  # type: ignore[attr-defined]
         hired = [hiring.remote(device) for _ in range(count)]
         self._waiting = {member.is_placed.remote(): member for member in hired}
-        self._patience, self._grace = patience, patience if connection.is_private else _GRACE_SECONDS
+        self._patience = patience
+        self._grace = patience + START_SECONDS if connection.is_private else _GRACE_SECONDS
         self.members: list[Any] = []
         # They hold each other's handles, so Ray would never collect them.
         self._kill = weakref.finalize(self, _kill, hired)
@@ -58,7 +60,7 @@ class Roster:
     def _await(self, count: int, seconds: float, interruptible: Interruptible) -> bool:
         deadline = time.monotonic() + seconds
         while len(ray.wait(list(self._waiting), num_returns=count, timeout=1)[0]) < count:
-            _look_for_signal(interruptible)
+            look_for_signal(interruptible)
             if time.monotonic() > deadline:
                 return False
         return True
@@ -73,7 +75,7 @@ class Roster:
             done, pending = ray.wait(pending, timeout=1)
             results |= {call: _result(call) for call in done}
             if not done:
-                _look_for_signal(interruptible)
+                look_for_signal(interruptible)
                 if time.monotonic() > deadline:
                     raise Lost(f"It has not answered for {self._patience:g} seconds (env_timeout).")
         return [results[call] for call in calls]
@@ -88,7 +90,7 @@ class Roster:
         self._kill()
 
 
-def _look_for_signal(interruptible: Interruptible) -> None:
+def look_for_signal(interruptible: Interruptible) -> None:
     """Not within Ray's own wait, which would rewrite the exception."""
     with interruptible():
         pass
@@ -103,10 +105,10 @@ def _result(call: Any) -> Any:
     try:
         return ray.get(call)
     except RayTaskError as error:
-        if isinstance(error.cause, InputError | TrainingError):
+        if isinstance(error.cause, EXPECTED):
             raise error.cause from None
-        raise TrainingError(f"A worker failed with {describe(error.cause)}") from error
+        raise TrainingError(f"A worker failed:\n{error.traceback_str}") from None
     except (RayActorError, OutOfMemoryError) as error:
-        raise Lost(" ".join(str(error).split())) from None
+        raise Lost(one_line(error)) from None
     except RayError as error:
-        raise TrainingError(f"Ray failed: {' '.join(str(error).split())}") from error
+        raise TrainingError(f"Ray failed: {one_line(error)}") from error

@@ -57,13 +57,13 @@ class RunFolder:
 
     def require_idle(self) -> None:
         if self.checkpoints():
-            with self._lock():
+            with self.locked():
                 pass
 
     @contextlib.contextmanager
     def claimed(self, steps: int | None) -> Iterator[None]:
         """Holds the folder for a new run, or with `steps` for the run that has got that far."""
-        with self._lock():
+        with self.locked():
             later = [
                 path for path in self.checkpoints() if steps is None or path > self.checkpoint_path(steps)
             ]
@@ -116,7 +116,7 @@ class RunFolder:
             file.write(text.encode())
 
     @contextlib.contextmanager
-    def _lock(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         """The operating system lets go of it when its process ends, however that comes."""
         lock = filelock.FileLock(self.path / ".lock", blocking=False)
         try:

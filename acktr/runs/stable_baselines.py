@@ -119,7 +119,7 @@ def _policy_head(
 
 
 def _in_cells(kernel: np.ndarray, part: Part) -> np.ndarray:
-    """[8, 8, channels, filters] → the order of `networks.pixels`."""
+    """[8, 8, channels, filters] → the order of `networks._cells`."""
     before, _, _, after = part.picture
     cells = kernel.reshape(2, 4, 2, 4, before, after, -1).transpose(0, 2, 4, 1, 3, 5, 6)
     return cells.reshape(2, 2, 16 * before * after, -1)
