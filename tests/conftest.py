@@ -27,7 +27,7 @@ def pytest_collection_modifyitems(items):
     def within(*names):
         return [item for name in names for item in items if item.path.stem == f"test_{name}"]
 
-    first = within("custom_tasks")
+    first = within("cluster", "custom_tasks")
     second = within(
         "examples", "agent", "compat", "baselines", "checkpoints", "bench", "recipes", "packaging"
     )

@@ -84,7 +84,7 @@ def test_a_suite_is_stopped_resumed_and_skipped_and_a_failure_loses_nothing(monk
 
 def test_several_values_make_an_ablation(monkeypatch):
     planned = []
-    monkeypatch.setattr(command.Pool, "run", lambda _, runs, board: planned.extend(runs))
+    monkeypatch.setattr(command.Pool, "run", lambda _, runs, host, board: planned.extend(runs))
     flags = "--gamma 0.9 0.99 .99 --hidden-sizes 8 8 --hidden-sizes 4 --measure-kl --no-measure-kl"
     others = "--tasks CartPole-v1 --env-kwargs sutton_barto_reward=true --seeds 2 --first-seed 7"
     assert main(f"bench quick {flags} {others}".split()) == 0

@@ -188,7 +188,8 @@ def test_thread_pools_follow_the_affinity_keras_loads_on_use_and_open_workers_le
         from threadpoolctl import threadpool_info
 
         agent = ACKTR("CartPole-v1", backend="workers")
-        environments = agent._start(agent._task, "workers")[0].environments
+        agent._trainer_at(None).start("workers", 0)
+        environments = agent._trainer._runner.environments
         import tensorflow as tf
         tf.function(lambda x: x @ x, jit_compile=True)(tf.eye(2))
         names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]

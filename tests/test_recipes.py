@@ -128,7 +128,7 @@ def test_first_order_steps_follow_their_formulas_and_skip_a_nan(kind):
         else:
             mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
             expected -= 0.1 * mean / (1 - 0.9**step) / np.sqrt(square / (1 - 0.999**step))
-        np.testing.assert_allclose(variable, expected, rtol=1e-4)
+        np.testing.assert_allclose(variable - [1, 2], expected - [1, 2], rtol=1e-4)  # the way moved
 
 
 def test_a_first_order_critic_fits_the_returns():
