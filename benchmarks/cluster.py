@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import namespaces
@@ -22,7 +22,7 @@ from training import main, verdict
 from acktr import ACKTR, Metrics
 from acktr.common.vector import core_ids
 
-ROUNDS, TURN = 7, 4  # seconds
+ROUNDS, TURN = 8, 2.5  # seconds
 BUDGET = 10**7
 GIGABIT = 1.25e8  # bytes per second
 
@@ -35,12 +35,12 @@ def cluster() -> namespaces.Cluster:
     return built
 
 
-@contextlib.contextmanager
-def one_core() -> Iterator[None]:
+def plain_process(core: int, environments: int, out: Path) -> Contestant:
     cores = core_ids()
-    os.sched_setaffinity(0, cores[:1])
-    yield
+    os.sched_setaffinity(0, [cores[core]])
+    contestant = Contestant(f"ours Ant-v5 1 {BUDGET} num_envs={environments} rollout_steps=32", out)
     os.sched_setaffinity(0, cores)
+    return contestant
 
 
 def turn(agent: ACKTR) -> dict[str, float]:
@@ -59,19 +59,28 @@ def turn(agent: ACKTR) -> dict[str, float]:
 
 
 def compare(environments: int, out: Path) -> bool:
-    """Two workers against one plain process on one core, with the same batch. They take turns."""
+    """Two workers against one plain process on one core, with the same batch. They take turns.
+
+    So do two plain processes at once. Where cores slow each other down, no team could do better than they.
+    """
     cluster()
-    with one_core():
-        alone = Contestant(f"ours Ant-v5 1 {BUDGET} num_envs={environments} rollout_steps=32", out)
     agent = ACKTR("Ant-v5", seed=1, steps=BUDGET, num_envs=environments, rollout_steps=32, workers=2)
-    with alone, contextlib.closing(agent):
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(2) as threads:
+        plain = [stack.enter_context(plain_process(core, environments, out)) for core in range(2)]
+        stack.callback(agent.close)
         agent.learn(ray_address=namespaces.ADDRESS, callback=lambda metrics: metrics.nupdates < 3)
-        alone.turn(1)
-        rates, turns = zip(*((alone.turn(TURN), turn(agent)) for _ in range(ROUNDS)), strict=True)
-    batch = agent.settings.batch_size
+        rounds = [
+            (sum(threads.map(lambda each: each.turn(TURN), plain)), plain[number % 2].turn(TURN), turn(agent))
+            for number in range(ROUNDS)
+        ]
+    (pairs, rates, turns), batch = zip(*rounds, strict=True), agent.settings.batch_size
     ratios = [batch / own["seconds"] / rate for own, rate in zip(turns, rates, strict=True)]
+    limits = [pair / rate for pair, rate in zip(pairs, rates, strict=True)]
     cost = {name: statistics.median(own[name] for own in turns) for name in turns[0]}
     print(f"{environments} environments: one process makes {statistics.median(rates):,.0f} steps/s.")
+    print(
+        f"Two at once make {statistics.median(limits):.2f} times that ({min(limits):.2f} to {max(limits):.2f})."
+    )
     print(f"Per update, each of two workers sends {cost.pop('bytes') / 1e3:,.0f} kB. Milliseconds:")
     print("  " + ", ".join(f"{name} {1e3 * value:.1f}" for name, value in cost.items() if value))
     project(cost, statistics.median(own["bytes"] for own in turns), batch // 2)
