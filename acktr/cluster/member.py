@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -47,7 +48,7 @@ class Member:
         from acktr.trainer import LocalTrainer
 
         def send(to: int, label: Label, value: Any) -> None:
-            members[to].deliver.remote(label, value)
+            members[to].deliver.remote(label, pickle.dumps(value))  # quicker than Ray's own packing
 
         task, network = origin.unpack(recipe)
         self._team = Exchange(rank, len(members), settings.num_envs, self._mailbox, send)
@@ -70,9 +71,9 @@ class Member:
         if hasattr(self, "_trainer"):
             self._trainer.close()
 
-    @ray.method(concurrency_group="mail", max_task_retries=3)
-    def deliver(self, label: Label, value: Any) -> None:
-        self._mailbox.put(label, value)
+    @ray.method(concurrency_group="mail", max_task_retries=3, num_returns=0)
+    def deliver(self, label: Label, letter: bytes) -> None:
+        self._mailbox.put(label, pickle.loads(letter))
 
     @ray.method(concurrency_group="mail")
     def call_off(self) -> None:
