@@ -62,7 +62,7 @@ def train(
     else:
         raise InputError("Name an environment, as in: acktr train HalfCheetah-v5")
 
-    out = out or fresh_path(str(env))
+    is_fresh, out = not out, out or fresh_path(str(env))
     try:
         agent.learn(
             max(agent.settings.steps - agent.steps, 0),
@@ -77,6 +77,8 @@ def train(
         raise
     finally:
         agent.close()
+        if is_fresh and not any(out.iterdir()):  # the run was refused
+            out.rmdir()
     _conclude(agent, out, profile, ray_address)
 
 

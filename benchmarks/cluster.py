@@ -78,9 +78,7 @@ def compare(environments: int, out: Path) -> bool:
     limits = [pair / rate for pair, rate in zip(pairs, rates, strict=True)]
     cost = {name: statistics.median(own[name] for own in turns) for name in turns[0]}
     print(f"{environments} environments: one process makes {statistics.median(rates):,.0f} steps/s.")
-    print(
-        f"Two at once make {statistics.median(limits):.2f} times that ({min(limits):.2f} to {max(limits):.2f})."
-    )
+    print(f"Two at once: {statistics.median(limits):.2f} times ({min(limits):.2f} to {max(limits):.2f}).")
     print(f"Per update, each of two workers sends {cost.pop('bytes') / 1e3:,.0f} kB. Milliseconds:")
     print("  " + ", ".join(f"{name} {1e3 * value:.1f}" for name, value in cost.items() if value))
     project(cost, statistics.median(own["bytes"] for own in turns), batch // 2)

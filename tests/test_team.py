@@ -6,6 +6,7 @@ import math
 import operator
 import time
 from concurrent import futures
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import tensorflow as tf
 import toy_envs
 
 from acktr import ACKTR
+from acktr.cli import main
 from acktr.cluster.exchange import Exchange, Mailbox
 from acktr.cluster.project import needs_project
 from acktr.common.normalizers import Moments
@@ -128,7 +130,10 @@ def test_the_project_is_uploaded_only_for_the_users_own_code(env, settings, need
     assert needs_project(agent._task, agent.settings) == needed
 
 
-def test_workers_that_cannot_work_are_refused():
+def test_workers_that_cannot_work_are_refused(elsewhere, capsys):
+    assert main(["train", "CartPole-v1", "--workers", "4096", "--num-envs", "4096"]) == 2
+    assert "on one machine the limit is 4 for each core" in capsys.readouterr().err
+    assert not list(Path("runs").iterdir())
     with pytest.raises(InputError, match="each needs one of the 2 environments"):
         ACKTR("CartPole-v1", workers=3, num_envs=2)
     with pytest.raises(InputError, match="make their own environments"):
