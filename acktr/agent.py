@@ -68,6 +68,7 @@ class ACKTR:
             task.name,
             task.registration,
             folder,
+            preset=fitting.preset_for(task, preset),
         )
         self._set_up(start, task, settings.get("network"))
 

@@ -168,7 +168,7 @@ def _add_training(train: _Parser) -> None:
         help="default: by the kind of environment",
     )
     group = train.add_argument_group(
-        "settings", "In brackets: the default, then the kinds of environment for which it differs."
+        "settings", "In brackets: the default for continuous actions, then for other kinds of environment."
     )
     for name, field in config.FIELDS.items():
         description = f"{field.metadata['help']} {_defaults(name)}"
@@ -290,7 +290,7 @@ def _defaults(name: str) -> str:
     def show(value: Any) -> str:
         return " ".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
 
-    default = getattr(config.Settings(), name)
+    default = getattr(config.resolve("continuous", {}), name)
     presets: dict[str, list[str]] = {}
     for preset in ("discrete", "images", "atari"):
         if (value := getattr(config.resolve(preset, {}), name)) != default:

@@ -19,9 +19,6 @@ if TYPE_CHECKING:
 
 __all__: list[str] = []
 
-# In an older run, its preset had other values for these.
-_RETUNED = ("stats_interval", "stats_decay", "decompose_every")
-
 
 def train(
     env: str | None,
@@ -174,16 +171,13 @@ def _resumed(out: Path, env: str | None, other_env: str | None, flags: dict[str,
     adjustable = config.ADJUSTABLE | ({"env_kwargs", "wrappers"} if other_env else set())
     adjusted = {name: asked.pop(name) for name in adjustable & set(asked)}
     agent = ACKTR.load(out, other_env or (None if stored_env else env), network, **adjusted)
-    if preset:
-        implied = config.PRESETS.get(fitting.preset_for(agent._require_task(), preset), {})
-        free = {*config.ADJUSTABLE, *_RETUNED, *flags, *(["rollout_steps"] if "num_envs" in flags else [])}
-        asked |= config.checked({name: value for name, value in implied.items() if name not in free})
+    remedy = "To change that, start a new run with --init-from."
+    began = agent._stored.preset  # its values may have been retuned since, so names are compared
+    if preset and began and began != fitting.preset_for(agent._require_task(), preset):
+        raise InputError(f"The run in {out} has preset {began}, not {preset}. {remedy}")
     for name, value in asked.items():
         if name != "network" and value != (kept := getattr(agent.settings, name)):
-            raise InputError(
-                f"The run in {out} has {name} {kept}, not {value}. "
-                "To change that, start a new run with --init-from."
-            )
+            raise InputError(f"The run in {out} has {name} {kept}, not {value}. {remedy}")
     return agent
 
 

@@ -36,7 +36,7 @@ def _setting(default: Any, description: str, **limits: float) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Each is a flag, a key of a config file and a keyword of `ACKTR`. The defaults are `continuous`'s."""
+    """Each is a flag, a key of a config file and a keyword of `ACKTR`. Presets build on these defaults."""
 
     steps: int = _setting(1_000_000, "transitions to train on, rounded up to whole rollouts", least=1)
     seed: int = _setting(0, "decides the whole run", least=0, below=2**63)
@@ -45,6 +45,7 @@ class Settings:
     whole_episodes: bool = _setting(
         False, "let a lone environment finish its episode, in up to as many again"
     )
+    stagger_episodes: bool = _setting(False, "cut the first episodes short, so that time limits fall apart")
     backend: Literal["auto", "envpool", "ale", "serial", "workers"] = _setting("auto", "what steps them")
     workers: int = _setting(1, "processes that share them out and learn together, on Ray", least=1, most=4096)
     device: Literal["auto", "cpu", "gpu"] = _setting("auto", "auto takes a GPU, but not for an MLP or on Ray")
@@ -56,8 +57,12 @@ class Settings:
     env_timeout: float = _setting(600.0, "seconds that a worker may stay silent", above=0, most=1_000_000)
 
     gamma: float = _setting(0.99, "discount", least=0, most=1)
+    horizon_share: float = _setting(
+        0.0, "raise gamma until 1/(1−γ) is this share of the mean episode; 0 if gamma is given", least=0
+    )
     gae_lambda: float = _setting(0.95, "GAE's λ; 1 gives n-step returns", least=0, most=1)
     normalize_observations: bool = _setting(True, "standardise an MLP's inputs")
+    center_images: bool = _setting(False, "take the running mean image from a built-in CNN's inputs")
     normalize_rewards: bool = _setting(True, "divide rewards by the deviation of the return")
     normalize_advantages: bool = _setting(True, "standardise each batch's advantages")
     clip_rewards: bool = _setting(False, "learn from the rewards' signs")
@@ -85,14 +90,26 @@ class Settings:
     optimizer: Optimizer = _setting("kfac", "of the actor or the shared trunk")
     max_kl: float = _setting(0.03, "the bound on an update's KL at the start", above=0)
     max_kl_floor: float = _setting(0.05, "the share of max_kl that the bound falls to", above=0, most=1)
+    usual_kl_share: float = _setting(
+        0.0,
+        "the share of the bound for advantages of the usual variance, and for others in proportion; "
+        "0, for all of it, if max_kl is given",
+        least=0,
+        most=1,
+    )
     measure_kl: bool = _setting(True, "measure each update's KL and rescale it to the bound")
     learning_rate: float = _setting(10.0, "the longest step, in natural gradients", above=0)
     learning_rate_schedule: Schedule = _setting("constant", "its course, by OpenAI baselines' names")
     target_kl: float = _setting(0.0, "adapt the learning rate to keep the KL near this; 0 for never", least=0)
     momentum: float = _setting(0.0, "of the actor or the shared trunk", least=0, below=1)
+    conv_rate: float = _setting(1.0, "multiplies the step of the actor's convolutions", above=0)
+    head_rate: float = _setting(
+        1.0, "multiplies that of the policy's and a joint value's last layer", above=0
+    )
     log_std_rate: float = _setting(0.3, "the log-std's share of its natural gradient", least=0)
     log_std_curvature: bool = _setting(True, "its Fisher block of 2, or else the 2017 code's 2/(Nσ²)")
     entropy_coef: float = _setting(0.0, "weight of the entropy bonus", least=0)
+    overshoot_coef: float = _setting(0.0, "weight of the squared excess of a mean over its bound", least=0)
     value_coef: float = _setting(0.25, "weight of the squared value error in a joint update", above=0)
     value_std: float = _setting(0.5, "the value's unit in a joint update's trust region", above=0)
     cold_steps: int = _setting(0, "steps of momentum SGD before K-FAC's", least=0)
@@ -125,6 +142,7 @@ class Settings:
         "kfac", "kfac steps in the Gauss-Newton norm, the others in the Euclidean"
     )
     critic_targets: Literal["gae", "returns"] = _setting("gae", "GAE's returns, or the plain discounted ones")
+    critic_first: bool = _setting(False, "fit it before the actor's step, and estimate the advantages again")
     critic_steps: int = _setting(4, "its steps per update", least=1, most=100)
     critic_learning_rate: float = _setting(0.3, "its longest step, in Gauss-Newton steps", above=0)
     critic_max_kl: float = _setting(0.02, "the bound on half its mean squared change per step", above=0)
@@ -159,6 +177,8 @@ NETWORKS: Mapping[str, tuple[tuple[int, ...], Activation]] = {  # the dense laye
     "impala_cnn": ((256,), "relu"),
 }
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
+_ADAPTED_BY = {"gamma": "horizon_share", "max_kl": "usual_kl_share"}
+_BEFORE_THEY_WERE_SETTINGS = {"stats_interval": 1, "decompose_every": 1}  # where the default differs
 ADJUSTABLE = frozenset(  # a resumed run may change these
     (
         "steps",
@@ -175,7 +195,14 @@ ADJUSTABLE = frozenset(  # a resumed run may change these
 )
 ARCHITECTURE = (  # what stored weights need in order to mean the same
     *("network", "shared_trunk", "hidden_sizes", "activation", "critic_hidden_sizes", "critic_activation"),
-    *("recurrent", "recurrent_size", "paper_inputs", "normalize_observations", "frame_stack"),
+    *(
+        "recurrent",
+        "recurrent_size",
+        "paper_inputs",
+        "normalize_observations",
+        "center_images",
+        "frame_stack",
+    ),
 )
 
 
@@ -201,10 +228,19 @@ def checked(values: Mapping[str, Any]) -> dict[str, Any]:
 def resolve(preset: str, values: Mapping[str, Any]) -> Settings:
     if not isinstance(preset, str) or preset not in PRESETS:
         raise InputError(f"Unknown preset {preset}. Choose from: {', '.join(PRESETS)}.")
-    chosen = checked({**PRESETS[preset], **values})
-    sizes, activation = NETWORKS.get(chosen.get("network", "mlp"), ((), "relu"))
+    network = values.get("network", PRESETS[preset].get("network", "mlp"))
+    sizes, activation = NETWORKS.get(network, ((), "relu"))
     layers: dict[str, Any] = {"hidden_sizes": sizes, "activation": activation}
-    return Settings(**layers | {f"critic_{name}": value for name, value in layers.items()} | chosen)
+    layers |= {f"critic_{name}": value for name, value in layers.items()}
+    literal = {adapter: 0 for name, adapter in _ADAPTED_BY.items() if name in values}
+    is_own = network == PRESETS[preset].get("network", "mlp")  # a preset's layers are for its own network
+    recipe = {**layers, **PRESETS[preset]} if is_own else {**PRESETS[preset], **layers}
+    return Settings(**checked({**recipe, **literal, **values}))
+
+
+def completed(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings, with those that were added since at the values that it in effect had."""
+    return dataclasses.asdict(Settings()) | _BEFORE_THEY_WERE_SETTINGS | dict(stored)
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -214,7 +250,8 @@ def read_config(path: Path) -> dict[str, Any]:
             raise InputError("a config file is at most 1 MiB.")
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         names = {key: _convert(key, str, values.pop(key)) for key in ("env", "preset") if key in values}
-        return names | checked(values)
+        is_a_runs = len(values) > len(FIELDS) / 2  # it lists all that its release had
+        return names | checked(completed(values) if is_a_runs else values)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:

@@ -55,6 +55,7 @@ def export(policy: ActorCritic, path: Path) -> None:
         )
     module = tf.Module()
     module.weights = [v if isinstance(v, tf.Variable) else v.value for v in policy.variables.values()]
+    module.backgrounds = [centred.variables for centred in policy.centred.values()]
     module.__call__ = act
     tf.saved_model.save(module, str(path), signatures=act)
 

@@ -1,7 +1,8 @@
-"""One ACKTR update: the actor's step, and meanwhile a separate critic's fit."""
+"""One ACKTR update: the actor's step, and before it or meanwhile a separate critic's fit."""
 
 import functools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from typing import Any
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from acktr import paper_block
 from acktr.calls import QuickFunction
+from acktr.common.normalizers import Moments
 from acktr.common.stopwatch import Stopwatch
 from acktr.config import LOG_STD_LIMITS, NETWORKS, Settings
 from acktr.curvature.layers import KINDS
@@ -21,10 +23,11 @@ from acktr.errors import InputError, TrainingError
 from acktr.losses import Batch, Losses, Objective
 from acktr.policies import ActorCritic
 from acktr.runner import Rollout
+from acktr.schedules import kl_share
 from acktr.team import ALONE, Team
 from acktr.threads import Background
 from acktr.trainable import SKIP_CAUSES, FirstOrder, Natural, Trainable
-from acktr.updates import UpdateReport
+from acktr.updates import Order, UpdateReport
 
 __all__: list[str] = []
 
@@ -66,25 +69,32 @@ class Learner:
             observes: graph(functools.partial(self._fit_critic, observes)) for observes in (False, True)
         }
 
-    def update(
-        self, rollout: Rollout, updates: int, max_kl: float, learning_rate: float, stopwatch: Stopwatch
-    ) -> UpdateReport:
-        """`updates` counts the earlier ones."""
-        batch = Batch.of(rollout, self._settings, self._weighted, self._team)
+    def update(self, rollout: Rollout, order: Order, stopwatch: Stopwatch) -> UpdateReport:
+        batch = Batch.of(rollout, self._settings, self._weighted)
         has_curvature = self._built or self._stored  # a run's best policy is saved without
-        observes, fits = updates % self._settings.stats_interval == 0 or not has_curvature, []
+        observes, fits = order.updates % self._settings.stats_interval == 0 or not has_curvature, []
         try:
             if not self._built:
                 self._build(batch)
             if self._critic:
                 fits.append(self._background.submit(self._fits[observes].bind(batch._replace(masks=None))))
             stopwatch.lap("other")
-            if fits and self._team.size > 1:  # members must exchange in the same order
-                fits[0].result()
-                stopwatch.lap("step")
             try:
+                if fits and self._team.size > 1:  # members must exchange in the same order
+                    fits[0].result()
+                    stopwatch.lap("step")
+                if observes and self._settings.optimizer == "kfac":
+                    self._statistics(batch)
+                    stopwatch.lap("statistics")
+                advantages = rollout.advantages
+                if fits and self._settings.critic_first:
+                    fits[0].result()
+                    stopwatch.lap("waiting")
+                    advantages = rollout.reassess()
+                advantages, variance = self._standardized(advantages, rollout.valid)
+                max_kl = order.max_kl * kl_share(self._settings, variance, order.usual_variance)
                 *figures, actor = self._update_actor(
-                    batch, rollout, observes, [max_kl, learning_rate], stopwatch
+                    batch.with_advantages(advantages), rollout, [max_kl, order.learning_rate], stopwatch
                 )
             finally:
                 futures.wait(fits)
@@ -94,18 +104,26 @@ class Learner:
             raise TrainingError(f"The update failed in TensorFlow: {error.message.strip()}") from error
         causes = {"actor": SKIP_CAUSES[int(actor)], "critic": SKIP_CAUSES[int(critic)]}
         skipped = [f"for the {role}, {cause}" for role, cause in causes.items() if cause]
-        return UpdateReport._make([*figures, "; ".join(skipped) or None])
+        return UpdateReport._make([*figures, variance, "; ".join(skipped) or None])
 
     def arrays(self) -> Mapping[str, np.ndarray]:
         """Factors, eigenbases, pending decompositions, momentum and counters."""
         return {name: v.numpy() for name, v in self._state().items()} if self._built else self._stored
 
+    def _standardized(self, advantages: np.ndarray, valid: np.ndarray) -> tuple[np.ndarray, float]:
+        """And their variance before, over the whole team. It is 0 if no setting needs it."""
+        settings = self._settings
+        if not ((settings.normalize_advantages or settings.usual_kl_share) and valid.any()):
+            return advantages, 0.0
+        rows, mean, variance = Moments.of(advantages[valid], self._team, np.float32)
+        if settings.normalize_advantages and rows > 1:
+            advantages = (advantages - mean) / (np.sqrt(variance) + np.float32(1e-8))
+        return advantages, float(variance)
+
     def _update_actor(
-        self, batch: Batch, rollout: Rollout, observes: bool, schedule: Sequence[float], stopwatch: Stopwatch
+        self, batch: Batch, rollout: Rollout, schedule: Sequence[float], stopwatch: Stopwatch
     ) -> list[float]:
-        if observes and self._settings.optimizer == "kfac":
-            self._statistics(batch)
-            stopwatch.lap("statistics")
+        stopwatch.lap("other")
         gradients, logged = self._gradients(batch, rollout.activations)
         rollout.activations.clear()  # they hold for the present weights only, and are large
         stopwatch.lap("gradient")
@@ -123,9 +141,8 @@ class Learner:
         if not policy.is_mlp:
             sample = batch.map(lambda rows: tf.gather(rows, np.arange(0, rows.shape[0], _KL_STRIDE)))
 
-        # Exploration would collapse if the log-std took its whole natural gradient.
         pairs = zip(team_mean(self._team, gradients), self._actor.variables, strict=True)
-        gradients = [settings.log_std_rate * g if v is policy.log_std else g for g, v in pairs]
+        gradients = [g if (rate := self._rate_of(v)) == 1 else rate * g for g, v in pairs]
         outcome = self._actor.descend(batch, gradients, schedule)
         if policy.log_std is not None:  # beyond these, float32 can no longer tell the noise from the mean
             policy.log_std.assign(tf.clip_by_value(policy.log_std, *LOG_STD_LIMITS))
@@ -133,6 +150,19 @@ class Learner:
             before = distribution(sample, sample.outputs)
             outcome = outcome._replace(kl=before.average(before.kl(distribution(sample))))
         return tf.stack([*logged, *outcome])
+
+    def _rate_of(self, variable: Any) -> float:
+        """Exploration would collapse if the log-std took its whole natural gradient.
+
+        In a CNN, the noise of the large dense layer fills the trust region and starves the small layers.
+        """
+        policy, settings = self._policy, self._settings
+        name = next(name for name, other in policy.variables.items() if other is variable)
+        if variable is policy.log_std:
+            return settings.log_std_rate
+        if name.startswith(("policy/", "value/")):
+            return settings.head_rate
+        return settings.conv_rate if re.search(r"/conv\d+/(kernel|bias)$", name) else 1
 
     def _fit_critic(self, observes: bool, batch: Batch) -> tf.Tensor:
         """Returns the gravest cause of a skipped step."""

@@ -1,5 +1,6 @@
 """What the actor and the critic learn from, and what they minimise."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -7,13 +8,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import tensorflow as tf
 
-from acktr.common.normalizers import Moments
 from acktr.config import Settings
 from acktr.distributions import Distribution, Gaussian
 from acktr.networks import Activations
 from acktr.policies import ActorCritic, History
 from acktr.runner import Rollout
-from acktr.team import ALONE, Team
 
 __all__: list[str] = []
 
@@ -32,32 +31,28 @@ class Batch(NamedTuple):
     activations: Activations | None = None
 
     @classmethod
-    def of(cls, rollout: Rollout, settings: Settings, weighted: bool, team: Team = ALONE) -> Self:
-        advantages, count = rollout.advantages, len(rollout.state)
-        if settings.normalize_advantages and rollout.valid.any():
-            rows, mean, variance = Moments.of(advantages[rollout.valid], team, np.float32)
-            if rows > 1:
-                advantages = (advantages - mean) / (np.sqrt(variance) + np.float32(1e-8))
+    def of(cls, rollout: Rollout, settings: Settings, weighted: bool) -> Self:
         weights = rollout.valid.astype(np.float32) if weighted else None
-        batch = cls(
+        rows = cls(
             rollout.inputs,
             None,
             rollout.actions,
             rollout.masks,
-            advantages,
+            rollout.advantages,
             rollout.returns,
             weights,
             rollout.outputs,
-        ).map(tf.constant)
+        )
         if settings.recurrent == "none":
-            return batch
+            return rows.map(tf.constant)
+        arrange = functools.partial(_by_environment, count=len(rollout.state))
+        return rows.map(arrange)._replace(
+            history=History(tf.constant(rollout.state), arrange(rollout.starts))
+        )
 
-        def by_environment(rows: tf.Tensor) -> tf.Tensor:
-            steps = tf.reshape(rows, [-1, count, *rows.shape[1:]])
-            return tf.transpose(steps, [1, 0, *range(2, steps.shape.rank)])
-
-        history = History(tf.constant(rollout.state), by_environment(tf.constant(rollout.starts)))
-        return batch.map(by_environment)._replace(history=history)
+    def with_advantages(self, rows: np.ndarray) -> Self:
+        advantages = _by_environment(rows, self.returns.shape[0]) if self.history else tf.constant(rows)
+        return self._replace(advantages=advantages)
 
     def map(self, function: Callable[[Any], Any]) -> Self:
         return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), self)
@@ -65,6 +60,11 @@ class Batch(NamedTuple):
     @property
     def transitions(self) -> int:
         return self.returns.shape.num_elements()
+
+
+def _by_environment(rows: Any, count: int) -> tf.Tensor:
+    steps = tf.reshape(rows, [-1, count, *rows.shape[1:]])
+    return tf.transpose(steps, [1, 0, *range(2, steps.shape.rank)])
 
 
 class Objective(NamedTuple):
@@ -79,11 +79,15 @@ class Losses:
     settings: Settings
 
     def actor(self, batch: Batch, outputs: tf.Tensor | None = None) -> Objective:
-        """−mean(A · log π) − c · entropy."""
+        """−mean(A · log π) − c · entropy + c′ · mean(‖max(|μ| − 1, 0)‖²)."""
         policy = self.distribution(batch, outputs)
         entropy = policy.average(policy.entropy())
         surrogate = policy.average(batch.advantages * policy.log_prob(batch.actions))
         loss = -surrogate - self.settings.entropy_coef * entropy
+        if self.settings.overshoot_coef and self.policy.log_std is not None:
+            # Far beyond a bound all samples are clipped alike, and no advantage could bring the mean back.
+            excess = tf.nn.relu(tf.abs(policy.parameters[0]) - 1) * self.policy.actions.bounded
+            loss += self.settings.overshoot_coef * policy.average(tf.reduce_sum(tf.square(excess), -1))
         return Objective(loss, [policy], [loss, entropy])
 
     def critic(self, batch: Batch) -> Objective:

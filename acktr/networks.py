@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from acktr.common.observations import Part
 from acktr.errors import InputError, describe
+from acktr.images import Brightness, cells
 
 TrunkFunction = Callable[[Any], Any]
 Activations = dict[str, tf.Tensor]  # by layer
@@ -131,28 +132,6 @@ class Layer:
         return known(x, tf.convert_to_tensor(self.kernel), tf.convert_to_tensor(self.bias))
 
 
-def pixels(images: tf.Tensor, part: Part) -> tf.Tensor:
-    """Any layout → [B, height, width, channels] in [0, 1]."""
-    return _brightness(_cells(images, part, 1), part)
-
-
-def _cells(images: tf.Tensor, part: Part, cell: int) -> tf.Tensor:
-    """Any layout → [B, rows, columns, channels], where a row is `cell` pixels high and wide."""
-    before, height, width, after = part.picture
-    rows, columns, run = height // cell, width // cell, cell * after
-    cropped = tf.reshape(images, [-1, before, height, width * after])[:, :, : rows * cell, : columns * run]
-    runs = tf.reshape(cropped, [-1, before, rows, cell, columns, run])
-    if run == 4 and images.dtype == tf.uint8:  # four bytes move as one word, in a third of the time
-        cells = tf.bitcast(tf.transpose(tf.bitcast(runs, tf.int32), [0, 2, 4, 1, 3]), tf.uint8)
-    else:
-        cells = tf.transpose(runs, [0, 2, 4, 1, 3, 5])
-    return tf.reshape(cells, [-1, rows, columns, before * cell * run])
-
-
-def _brightness(values: tf.Tensor, part: Part) -> tf.Tensor:
-    return tf.cast(values, tf.float32) * (1 / part.white)
-
-
 class Convolutions:
     """8×8/4, 4×4/2 and perhaps 3×3/1, with ReLUs, flattened.
 
@@ -163,9 +142,10 @@ class Convolutions:
     _SHAPES = ((2, 1), (4, 2), (3, 1))  # window, stride
     _FEWEST_CELLS = 9  # what they need; a smaller image is padded
 
-    def __init__(self, weights: Weights, name: str, part: Part, filters: Sequence[int]) -> None:
-        before, height, width, after = part.picture
-        self._part, self._padding = part, [max(self._FEWEST_CELLS - side // 4, 0) for side in (height, width)]
+    def __init__(self, weights: Weights, name: str, brightness: Brightness, filters: Sequence[int]) -> None:
+        before, height, width, after = brightness.part.picture
+        self._brightness = brightness
+        self._padding = [max(self._FEWEST_CELLS - side // 4, 0) for side in (height, width)]
         sides, channels = np.array([height // 4, width // 4]) + self._padding, 16 * before * after
         self.layers = []
         for index, (count, (window, stride)) in enumerate(zip(filters, self._SHAPES, strict=False)):
@@ -177,10 +157,10 @@ class Convolutions:
 
     def __call__(self, images: tf.Tensor, activations: Activations) -> tf.Tensor:
         """What is in `activations` is not computed again, and the rest is added to it."""
-        cells = f"{self.layers[0].name}/input"
-        if cells not in activations:
-            activations[cells] = _cells(images, self._part, 4)
-        x = _brightness(activations[cells], self._part)
+        key = f"{self.layers[0].name}/input"
+        if key not in activations:
+            activations[key] = cells(images, self._brightness.part, 4)
+        x = self._brightness(activations[key], 4)
         if any(self._padding):
             x = tf.pad(x, [[0, 0], *([0, extra] for extra in self._padding), [0, 0]])
         for layer, (_, stride) in zip(self.layers, self._SHAPES, strict=False):
@@ -193,9 +173,9 @@ class Convolutions:
 class Impala:
     """The residual network of Espeholt et al. (2018): thrice a convolution, a pool and two blocks."""
 
-    def __init__(self, weights: Weights, name: str, part: Part) -> None:
-        before, height, width, after = part.picture
-        self._part, self._stages, channels = part, [], before * after
+    def __init__(self, weights: Weights, name: str, brightness: Brightness) -> None:
+        before, height, width, after = brightness.part.picture
+        self._brightness, self._stages, channels = brightness, [], before * after
         for stage, depth in enumerate((16, 32, 32)):
             shapes = enumerate((3, 3, inputs, depth) for inputs in (channels, *[depth] * 4))
             self._stages.append([Layer(weights, f"{name}/conv{stage}{i}", s, gain=1) for i, s in shapes])
@@ -204,7 +184,7 @@ class Impala:
 
     def __call__(self, images: tf.Tensor, activations: Activations) -> tf.Tensor:
         """Its activations are too large to keep."""
-        x = pixels(images, self._part)
+        x = self._brightness(cells(images, self._brightness.part))
         for entry, *rest in self._stages:
             x = tf.nn.max_pool2d(entry.convolve(x, 1, "SAME"), 3, 2, "SAME")
             for first, second in (rest[:2], rest[2:]):
@@ -212,11 +192,11 @@ class Impala:
         return tf.nn.relu(tf.reshape(x, [-1, self.size]))
 
 
-def image_encoder(weights: Weights, name: str, part: Part, network: str) -> Convolutions | Impala:
+def image_encoder(weights: Weights, name: str, brightness: Brightness, network: str) -> Convolutions | Impala:
     if network == "impala_cnn":
-        return Impala(weights, name, part)
+        return Impala(weights, name, brightness)
     filters = {"paper_cnn": (32, 64, 32), "cnn": (32, 64, 64), "cnn_small": (8, 16)}
-    return Convolutions(weights, name, part, filters[network])
+    return Convolutions(weights, name, brightness, filters[network])
 
 
 class KerasTrunk:
@@ -249,7 +229,7 @@ class KerasTrunk:
 
     def __call__(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         shaped = [
-            pixels(x, part) if part.white else tf.reshape(x, [-1, *shape])
+            Brightness(part)(cells(x, part)) if part.white else tf.reshape(x, [-1, *shape])
             for x, part, shape in zip(inputs, self._parts, self._shapes, strict=True)
         ]
         return self._model(shaped, training=False)[0]

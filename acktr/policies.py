@@ -22,6 +22,7 @@ from acktr.common.normalizers import RunningMoments
 from acktr.common.observations import Observations, Part
 from acktr.config import Settings
 from acktr.distributions import DiagGaussian, MultiCategorical
+from acktr.images import Brightness, Centred
 from acktr.networks import (
     TENSORFLOW,
     Activations,
@@ -40,6 +41,7 @@ from acktr.team import ALONE, Team
 __all__: list[str] = []
 
 Inputs = Sequence[Any]
+_IMAGE_STRIDE = 20  # steps between the frames that the background is taken from
 
 
 class History(NamedTuple):
@@ -59,11 +61,14 @@ class Trunk:
         parts: Sequence[Part],
         settings: Settings,
         function: TrunkFunction | None,
+        centred: Mapping[str, Centred],
         context_size: int,
     ) -> None:
         self._keras = KerasTrunk(weights, role, parts, function) if function else None
         self.encoders = {
-            index: image_encoder(weights, f"{role}/{part.name}", part, settings.network)
+            index: image_encoder(
+                weights, f"{role}/{part.name}", centred.get(part.name) or Brightness(part), settings.network
+            )
             for index, part in enumerate(parts)
             if part.white and settings.network != "mlp" and not function
         }
@@ -127,10 +132,16 @@ class ActorCritic:
         self.observations, self.actions, self.variables = observations, actions, weights.named
         self.masked = False  # whether it has been trained under action masks
         self.is_mlp = settings.network == "mlp"  # and so acts in NumPy
+        centers = settings.center_images and not function
         self.moments = {
             part.name: _moments(weights, f"normalizer/{part.name}", (part.size,))
             for part in observations.parts
-            if settings.normalize_observations and not part.classes and not self.sees_image(part)
+            if (centers if self.sees_image(part) else settings.normalize_observations and not part.classes)
+        }
+        self.centred = {
+            part.name: Centred(part, self.moments[part.name])
+            for part in observations.parts
+            if centers and self.sees_image(part)
         }
         # Another library's file has none.
         self.return_moments = (
@@ -140,7 +151,12 @@ class ActorCritic:
         self._has_context = settings.paper_inputs
         previous, critics = context.sizes(observations, actions) if self._has_context else (0, 0)
         trunk = functools.partial(
-            Trunk, weights, parts=observations.parts, settings=settings, function=function
+            Trunk,
+            weights,
+            parts=observations.parts,
+            settings=settings,
+            function=function,
+            centred=self.centred,
         )
         self.actor_trunk = self.critic_trunk = trunk("actor", context_size=previous)
         if not self._shared:
@@ -245,12 +261,14 @@ class ActorCritic:
             return lambda batch: moments.standardize(batch.reshape(-1, width))
         return lambda batch: (batch.reshape(-1, width) / (part.white or 1)).astype(np.float32)
 
-    def adapt(self, packed: np.ndarray, team: Team = ALONE) -> None:
-        """Adds a batch to the normalisers. It follows each update, so the weights are read anew too."""
-        self._behaviour = None
+    def adapt(self, packed: np.ndarray, environments: int = 1, team: Team = ALONE) -> None:
+        """Adds a rollout to the normalisers. It follows each update, so the weights are read anew too."""
         for part, batch in zip(self.observations.parts, self.observations.split(packed), strict=True):
             if moments := self.moments.get(part.name):
-                moments.update(batch.reshape(len(batch), -1), team)
+                steps = batch.reshape(-1, environments, part.size)
+                sample = steps[::-_IMAGE_STRIDE] if self.sees_image(part) else steps
+                moments.update(sample.reshape(-1, part.size), team)
+        self.refresh()
 
     def behaviour(self) -> Behaviour:
         def through_graph(inputs: Inputs, state: np.ndarray, critic: bool = True) -> Pass:
@@ -285,7 +303,13 @@ class ActorCritic:
             self._write([tf.constant(arrays[name]) for name in self.variables])
         for name, moments in self._normalizers().items():
             moments.set_state({key: np.array(arrays[f"{name}/{key}"]) for key in moments.state()})
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Call it when the weights or the normalisers have changed."""
         self._behaviour = None
+        for centred in self.centred.values():
+            centred.refresh()
 
     def _assign_all(self, values: Sequence[tf.Tensor]) -> None:
         for variable, value in zip(self.variables.values(), values, strict=True):

@@ -1,40 +1,72 @@
-"""The recipes: where each differs from the defaults of `Settings`. docs/paper.md explains the paper's."""
+"""The recipes: where each differs from the defaults of `Settings`. docs/recipes.md and paper.md say why."""
 
 from collections.abc import Mapping
 from typing import Any
 
 __all__: list[str] = []
 
-_IMAGES = {
+_CONTINUOUS = {
+    "stagger_episodes": True,
+    "horizon_share": 0.3,
+    "gae_lambda": 0.8,
+    "initial_log_std": -1.0,
+    "max_kl": 0.16,
+    "max_kl_floor": 0.02,
+    "usual_kl_share": 0.25,
+    "overshoot_coef": 0.3,
+    "damping": 0.03,
+    "critic_hidden_sizes": (128, 128),
+    "critic_activation": "relu",
+    "critic_first": True,
+    "critic_damping": 0.005,
+}
+_SHARED_CNN = {
     "num_envs": 32,
     "rollout_steps": 20,
     "normalize_advantages": False,
     "network": "paper_cnn",
     "shared_trunk": True,
-    "max_kl": 0.002,
-    "max_kl_floor": 1.0,
     "measure_kl": False,
     "learning_rate": 0.25,
     "momentum": 0.9,
     "entropy_coef": 0.01,
+    "decompose_every": 1,
+    "subsample": 64,
+}
+_IMAGES = {
+    **_SHARED_CNN,
+    "center_images": True,
+    "max_kl": 0.002,
+    "max_kl_floor": 1.0,
     "damping": 0.01,
     "factored_damping": False,
     "stats_interval": 3,
     "stats_decay": 0.97,
-    "decompose_every": 1,
-    "subsample": 64,
+}
+# Bolder. On scenes with only a few different images, such light damping lets the value diverge.
+_TUNED_FOR_ATARI = {
+    "max_kl": 0.004,
+    "max_kl_floor": 0.5,
+    "conv_rate": 2.0,
+    "head_rate": 6.0,
+    "value_coef": 1.0,
+    "damping": 3e-4,
+    "factored_damping": True,
 }
 _ATARI = {"steps": 10_000_000, "normalize_rewards": False, "clip_rewards": True, "episodic_life": True}
 
 # The authors' clip_kl bounds vFv, so it is twice our max_kl.
 _PAPER_ATARI = {
-    **_IMAGES,
+    **_SHARED_CNN,
     **_ATARI,
     "gae_lambda": 1.0,
     "policy_gain": 1.0,
     "max_kl": 0.0005,
+    "max_kl_floor": 1.0,
     "learning_rate_schedule": "linear",
     "cold_steps": 11,
+    "damping": 0.01,
+    "factored_damping": False,
     "join_biases": False,
     "stats_interval": 1,
     "stats_decay": 0.99,
@@ -98,10 +130,10 @@ _A2C_IMAGES = {
 }
 
 PRESETS: Mapping[str, Mapping[str, Any]] = {
-    "continuous": {},
+    "continuous": _CONTINUOUS,
     "discrete": {},
     "images": _IMAGES,
-    "atari": {**_IMAGES, **_ATARI},
+    "atari": {**_IMAGES, **_ATARI, **_TUNED_FOR_ATARI},
     "paper-mujoco": _PAPER_MUJOCO,
     "paper-atari": _PAPER_ATARI,
     "a2c": {**_A2C, "optimizer": "torch_rmsprop", "value_coef": 0.5, "initial_log_std": -0.5},

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -36,6 +35,7 @@ class Rollout(NamedTuple):
     starts: np.ndarray  # the memory was cleared before this step
     values: np.ndarray
     advantages: np.ndarray
+    reassess: Callable[[], np.ndarray]  # the advantages under the critic's latest weights
     returns: np.ndarray
     valid: np.ndarray  # false where a step only reset its environment
     state: np.ndarray  # [environments, state_size]: the memory before the first step
@@ -60,16 +60,21 @@ class Runner:
         environments: Environments,
         policy: ActorCritic,
         settings: Settings,
+        time_limit: int | None = None,
         team: Team = ALONE,
     ) -> None:
         self.environments, self._policy, self._settings, self._team = environments, policy, settings, team
-        self._scale_rewards = RewardScaler(policy.return_moments, settings.gamma, environments.count)
+        self._scale_rewards = RewardScaler(policy.return_moments, environments.count)
         self._tracker = EpisodeTracker(environments.count)
         self._observations: np.ndarray | None = None
         self._state, self._starts = policy.blank_state(environments.count), np.ones(environments.count, bool)
         self.steps_in_rollout = 0
+        self._until_cut = np.full(environments.count, np.inf)  # steps, while it is in its first episode
+        if settings.stagger_episodes and time_limit:
+            shares = np.arange(settings.num_envs, 0, -1)[team.own] / settings.num_envs
+            self._until_cut = time_limit * shares
 
-    def collect(self, rng: np.random.Generator, stopwatch: Stopwatch) -> Rollout:
+    def collect(self, rng: np.random.Generator, gamma: float, stopwatch: Stopwatch) -> Rollout:
         """Steps every environment `rollout_steps` times, with the weights and the normalisers frozen."""
         policy, settings, moves = self._policy, self._settings, self._play(rng, stopwatch)
         rewards = np.empty((len(moves), self.environments.count))
@@ -80,40 +85,47 @@ class Runner:
         terminal = terminated | (life_lost & settings.episodic_life)
         ended, starts = terminal | truncated, np.vstack([self._starts, terminated | truncated | idle])
         self._starts = starts[-1]
+        self._until_cut = np.where(starts[1:].any(axis=0), np.inf, self._until_cut - len(moves))
 
         observations = np.concatenate([move.observations for move in moves])
         if any(not moments.count for moments in policy.moments.values()):
             # The first rollout has no normaliser yet. A new policy ignores its inputs, so it may get one now.
-            policy.adapt(observations, self._team)
+            policy.adapt(observations, self.environments.count, self._team)
+            moves = [move if move.seen.values is None else self._look_again(move) for move in moves]
         inputs = policy.prepare_again(observations, [move.seen.sent for move in moves])
+        states = np.concatenate([move.state for move in moves])
         if moves[0].seen.values is None:  # one pass over all rows is quicker than one for each step
-            whole = policy.behaviour().forward(inputs, np.concatenate([move.state for move in moves]))
-            inputs, outputs, values = (
-                inputs + whole.context,
-                whole.outputs,
-                whole.values.reshape(rewards.shape),
-            )
+            outputs, values, _, further, *_ = policy.behaviour().forward(inputs, states)
         else:
             outputs = np.concatenate([move.seen.outputs for move in moves])
-            values = np.array([move.seen.values for move in moves])
+            values, further = np.concatenate([move.seen.values for move in moves]), []
 
         rewards = settings.reward_scale * (np.sign(rewards) if settings.clip_rewards else rewards)
         if settings.normalize_rewards:
-            rewards = self._scale_rewards(rewards, ended, self._team)
-        after = self._next_values(moves, values, terminal, truncated & ~terminal)
-        estimate = functools.partial(generalized_advantages, rewards, values, after, ended, settings.gamma)
-        advantages = estimate(settings.gae_lambda).astype(np.float32)
-        errors = estimate(1).astype(np.float32) if settings.critic_targets == "returns" else advantages
+            rewards = self._scale_rewards(rewards, ended, gamma, self._team)
+        next_values = self._next_values(moves, terminal, truncated & ~terminal)
+
+        def estimate(values: np.ndarray, gae_lambda: float = settings.gae_lambda) -> np.ndarray:
+            now = values.reshape(rewards.shape)
+            found = generalized_advantages(rewards, now, next_values(now), ended, gamma, gae_lambda)
+            return found.astype(np.float32).ravel()
+
+        def reassess() -> np.ndarray:
+            policy.refresh()
+            return estimate(policy.behaviour().forward(inputs, states).values)
+
+        advantages = estimate(values)
         return Rollout(
             observations=observations,
-            inputs=inputs,
+            inputs=inputs + further,
             outputs=outputs,
             actions=np.concatenate([move.actions for move in moves]),
             masks=self._masks(moves),
             starts=starts[:-1].ravel(),
-            values=values.ravel(),
-            advantages=advantages.ravel(),
-            returns=(values + errors).ravel(),
+            values=values,
+            advantages=advantages,
+            reassess=reassess,
+            returns=values + (estimate(values, 1) if settings.critic_targets == "returns" else advantages),
             valid=~idle.ravel(),
             state=moves[0].state,
             episodes=[episode for move in moves for episode in self._tracker.record(move.step)],
@@ -127,6 +139,8 @@ class Runner:
         if self._observations is None:
             self._observations = environments.reset()
             require_finite("first observation", self._observations)
+        if (due := self._until_cut <= 0).any():
+            self._observations = self._cut_short(due, self._observations)
         longest = settings.rollout_steps * (2 if settings.whole_episodes else 1)
         reuses = not policy.recurrent and longest * self._observations.nbytes <= _REUSE_BYTES
         moves: list[_Move] = []
@@ -149,18 +163,42 @@ class Runner:
                 break
         return moves
 
+    def _cut_short(self, which: np.ndarray, observations: np.ndarray) -> np.ndarray:
+        """Episodes that all run to a time limit would stay in step, and a batch would see one phase of them.
+
+        The last rollout has bootstrapped from these observations, so to the returns it is a truncation.
+        """
+        observations, self._until_cut[which] = observations.copy(), np.inf
+        observations[which] = self.environments.restart(which)
+        require_finite("first observation", observations)
+        self._state, self._starts = np.where(which[:, None], np.float32(0), self._state), self._starts | which
+        self._scale_rewards.forget(which)
+        self._tracker.forget(which)
+        return observations
+
+    def _look_again(self, move: _Move) -> _Move:
+        """What acting has kept of a pass must agree with the normaliser."""
+        inputs = self._policy.prepare_again(move.observations, [move.seen.sent])
+        seen = self._policy.behaviour().forward(inputs, move.state)
+        return move._replace(seen=seen if move.seen.activations else seen._replace(activations={}))
+
     def _next_values(
-        self, moves: Sequence[_Move], values: np.ndarray, terminal: np.ndarray, cut: np.ndarray
-    ) -> np.ndarray:
-        """V′: [T, environments]. A time limit bootstraps from the true last observation."""
-        last = [(self._observations, self._state)]
+        self, moves: Sequence[_Move], terminal: np.ndarray, cut: np.ndarray
+    ) -> Callable[[np.ndarray], np.ndarray]:
+        """V → V′, both [T, environments]. A time limit bootstraps from the true last observation."""
+        last, count = [(self._observations, self._state)], self.environments.count
         for t in np.flatnonzero(cut.any(axis=1)).tolist():
             last.append((moves[t].step.final_observations[cut[t]], moves[t].seen.state[cut[t]]))
         observations, state = map(np.concatenate, zip(*last, strict=True))
-        beyond = self._policy.behaviour().forward(self._policy.prepare(observations), state).values
-        after = np.concatenate([values[1:], beyond[None, : self.environments.count]])
-        after[cut], after[terminal] = beyond[self.environments.count :], 0
-        return after
+        inputs = self._policy.prepare(observations)
+
+        def shift(values: np.ndarray) -> np.ndarray:
+            beyond = self._policy.behaviour().forward(inputs, state).values
+            after = np.concatenate([values[1:], beyond[None, :count]])
+            after[cut], after[terminal] = beyond[count:], 0
+            return after
+
+        return shift
 
     def _masks(self, moves: Sequence[_Move]) -> np.ndarray | None:
         if all(move.masks is None for move in moves):

@@ -15,6 +15,9 @@ _RATES: Mapping[str, Callable[[float], float]] = {  # of the share of the budget
     "double_linear_con": lambda left: max(2 * left - 1, 0.125),
     "double_middle_drop": lambda left: left if left >= 0.75 else 0.075 if left >= 0.25 else 0.125,
 }
+_LONGEST_HORIZON = 500  # steps, which horizon_share does not go beyond
+_VARIANCE_MEMORY = 50  # updates
+_LEAST_KL_SHARE = 0.01  # far below it, rounding would decide a measured KL
 
 
 class Stream(enum.IntEnum):
@@ -30,6 +33,28 @@ def kl_bound(settings: Settings, steps: int) -> float:
     if settings.optimizer != "kfac":
         return math.nan
     return settings.max_kl * max(1 - steps / settings.steps, settings.max_kl_floor)
+
+
+def kl_share(settings: Settings, variance: float, usual: float) -> float:
+    """How much of the bound a batch gets, by the variance of its advantages.
+
+    With equal steps, the rare batch in which a robot falls would count for no more than any other. The policy
+    would then take risks until it fell in most of them.
+    """
+    if not (settings.usual_kl_share and usual):
+        return settings.usual_kl_share or 1
+    return min(max(settings.usual_kl_share * variance / usual, _LEAST_KL_SHARE), 1)
+
+
+def usual_variance(usual: float, variance: float, updates: int) -> float:
+    """The moving average of the advantages' variance, after one more batch."""
+    return usual + (variance - usual) / (min(updates + 1, _VARIANCE_MEMORY) if usual else 1)
+
+
+def discount(settings: Settings, episode_length: float) -> float:
+    """Long episodes get a long horizon. The length is NaN until the first has ended."""
+    horizon = min(settings.horizon_share * episode_length, _LONGEST_HORIZON)
+    return max(settings.gamma, 1 - 1 / horizon) if horizon > 0 else settings.gamma
 
 
 def learning_rate(settings: Settings, steps: int) -> float:

@@ -16,7 +16,7 @@ from acktr.config import Settings
 from acktr.errors import TrainingError
 from acktr.runs.metrics import Metrics, Progress
 from acktr.runs.signals import Signals
-from acktr.schedules import kl_bound, learning_rate, rate_change
+from acktr.schedules import discount, kl_bound, learning_rate, rate_change, usual_variance
 from acktr.updates import Order, Trainer
 
 __all__: list[str] = []
@@ -40,10 +40,16 @@ def train(
             stopwatch.lap("other")
             before = progress.steps
             max_kl, rate = kl_bound(settings, before), learning_rate(settings, before) * progress.rate_factor
-            update = trainer.update(Order(before, progress.updates, max_kl, rate), stopwatch, signals.allowed)
+            gamma = discount(settings, progress.mean("length"))
+            order = Order(before, progress.updates, max_kl, rate, gamma, progress.usual_variance)
+            update = trainer.update(order, stopwatch, signals.allowed)
             report, values, returns = update.report, update.values.astype(float), update.returns.astype(float)
             stopwatch.warmed_up()
 
+            if not report.skipped:
+                progress.usual_variance = usual_variance(
+                    order.usual_variance, report.advantage_variance, order.updates
+                )
             progress.steps += len(values)
             progress.updates += 1
             progress.rate_factor *= 1 if report.skipped else rate_change(settings, rate, report.kl)

@@ -41,7 +41,7 @@ class LocalTrainer:
         if self._runner is None:
             starts = seeds(settings, Stream.ENVIRONMENTS, steps)  # so that no episode is played twice
             environments = self._task.open(backend, settings.num_envs, starts, settings.env_timeout, team.own)
-            self._runner = Runner(environments, policy, settings, team)
+            self._runner = Runner(environments, policy, settings, self._task.time_limit, team)
         if self._learner is None:
             seed = int(seeds(settings, Stream.CURVATURE).generate_state(1)[0])
             idles = self._runner.environments.idles
@@ -56,13 +56,13 @@ class LocalTrainer:
         with tf.device(self._policy.device):
             try:
                 with interruptible():
-                    rollout = runner.collect(rng, stopwatch)
+                    rollout = runner.collect(rng, order.gamma, stopwatch)
             except EnvironmentFault as fault:
                 fault.step = order.steps + runner.steps_in_rollout
                 fault.index = None if fault.index is None else fault.index + self._first_environment
                 raise
-            report = learner.update(rollout, order.updates, order.max_kl, order.learning_rate, stopwatch)
-        self._policy.adapt(rollout.observations, self._team)
+            report = learner.update(rollout, order, stopwatch)
+        self._policy.adapt(rollout.observations, runner.environments.count, self._team)
         return Update(
             report,
             [e._replace(environment=e.environment + self._first_environment) for e in rollout.episodes],

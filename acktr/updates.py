@@ -19,6 +19,8 @@ class Order(NamedTuple):
     updates: int
     max_kl: float
     learning_rate: float
+    gamma: float
+    usual_variance: float  # of the advantages; 0 while it is unknown
 
 
 class UpdateReport(NamedTuple):
@@ -27,6 +29,7 @@ class UpdateReport(NamedTuple):
     kl: float  # the policy's, measured
     vFv: float
     scale: float
+    advantage_variance: float
     skipped: str | None  # why the actor or the critic did not move
 
 

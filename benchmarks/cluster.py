@@ -95,7 +95,7 @@ def project(cost: dict[str, float], sent: float, each: int) -> None:
 
 
 def rate(out: Path) -> list[bool]:
-    return [compare(environments, out) for environments in (16, 64)]
+    return [compare(environments, out) for environments in (16, 64, 128)]
 
 
 def failure(out: Path) -> list[bool]:

@@ -1,6 +1,6 @@
 """Times acktr, its peers and the bare environments side by side. Linux only; time nothing else meanwhile.
 
-python benchmarks/speed.py halfcheetah walker ant robot pong start-up race
+python benchmarks/speed.py halfcheetah walker ant robot pong recipes start-up race
 
 The peers are installed under --out on first use. stable-baselines needs python3.7, or its path in PYTHON37.
 """
@@ -82,6 +82,17 @@ def pong(out: Path) -> list[bool]:
     ]
 
 
+def recipes(out: Path) -> list[bool]:
+    """What the default recipes' further work costs."""
+    robot, game = f"ours HalfCheetah-v4 1 {ENDLESS}", f"ours PongNoFrameskip-v4 1 {ENDLESS} every_update=true"
+    robots = rates({"acktr": robot, "plain": f"{robot} preset=discrete"}, out)
+    games = rates({"acktr": game, "plain": f"{game} center_images=false conv_rate=1 head_rate=1"}, out, 5)
+    return [
+        ratio("HalfCheetah over the plain recipe", robots["acktr"], robots["plain"], least=0.75),
+        ratio("Pong over uncentred frames", games["acktr"], games["plain"], least=0.75),
+    ]
+
+
 def start_up(out: Path) -> list[bool]:
     extras = []
     for _ in range(4):  # the first warms the file cache
@@ -101,6 +112,7 @@ BENCHMARKS = {
     "ant": lambda out: against_limit("Ant-v5", ["auto"], 0.75, out),
     "robot": lambda out: against_limit("robot:Courier-v0", ["serial", "workers"], 0.8, out),
     "pong": pong,
+    "recipes": recipes,
     "start-up": start_up,
     "race": lambda out: time_to_score("HalfCheetah-v4", 3000, out) + time_to_score("Hopper-v4", 2000, out),
 }

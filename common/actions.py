@@ -56,14 +56,22 @@ class Actions:
     @functools.cached_property
     def geometry(self) -> tuple[np.ndarray, ...]:
         """A Box's centre and radius, and the bounds that an action is clipped to: each [1, elements]."""
-        whole = np.issubdtype(self.dtype, np.integer)
-        # A type's largest number often stands for infinity.
-        largest = 2.0**52 if whole else min(1e30, float(np.finfo(self.dtype).max))
+        largest, bounded = self._largest, self.bounded
         low, high = (np.clip(np.array([bound], float), -largest, largest) for bound in (self.low, self.high))
-        bounded = (low > -largest) & (high < largest)
         # Unbounded on either side, it starts near 0 in units of 1.
         centre, radius = np.where(bounded, (high + low) / 2, np.clip(0, low, high)), (high - low) / 2
         return centre, np.where(bounded, radius, 1), low, high
+
+    @property
+    def bounded(self) -> np.ndarray:
+        """Which of a Box's elements have both bounds."""
+        return (np.array(self.low) > -self._largest) & (np.array(self.high) < self._largest)
+
+    @property
+    def _largest(self) -> float:
+        """A type's largest number often stands for infinity."""
+        whole = np.issubdtype(self.dtype, np.integer)
+        return 2.0**52 if whole else min(1e30, float(np.finfo(self.dtype).max))
 
     def best(self, scores: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         """The legal classes with the highest scores. Continuous actions are the scores themselves."""

@@ -33,6 +33,12 @@ def _lost_life(lives: Any, before: Any) -> Any:
     return (lives < before) & (lives > 0)
 
 
+def _padded(observations: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Repeats a game's first frame. ale-py puts black ones before it, which are outliers once centred."""
+    observations[starts] = observations[starts, -1:]
+    return observations
+
+
 def _silence_emulator() -> None:
     from ale_py import ALEInterface, LoggerMode
 
@@ -63,7 +69,7 @@ class AleEnvironments(Environments):
     def reset(self) -> np.ndarray:
         observations, info = self._games.reset(seed=self._seeds)
         self._lives = info["lives"]
-        return observations
+        return _padded(observations, np.ones(self.count, bool))
 
     def step(self, actions: np.ndarray) -> Step:
         actions = np.where(self._life_lost & self._has_fire, _FIRE, actions)  # else Breakout waits for ever
@@ -71,6 +77,7 @@ class AleEnvironments(Environments):
         self._life_lost = _lost_life(info["lives"], self._lives) & ~(terminated | truncated)
         self._lives = info["lives"]
         final = info.get("final_obs", observations)
+        observations = _padded(observations, terminated | truncated)
         return Step(observations, rewards, terminated, truncated, final, self._life_lost)
 
     def close(self) -> None:
@@ -105,4 +112,4 @@ def make_game(spec: EnvSpec, frame_stack: int, **options: Any) -> gym.Env[Any, A
     """One game in Gymnasium, as the vector environment presents it."""
     _silence_emulator()
     game = gym.wrappers.AtariPreprocessing(gym.make(spec, frameskip=1, **options))
-    return gym.wrappers.FrameStackObservation(_PressFire(game), frame_stack, padding_type="zero")
+    return gym.wrappers.FrameStackObservation(_PressFire(game), frame_stack)

@@ -30,5 +30,9 @@ class EpisodeTracker:
         if not ended.size:
             return []
         episodes = [Episode(float(self._scores[i]), int(self._lengths[i]), int(i)) for i in ended]
-        self._scores[ended] = self._lengths[ended] = 0
+        self.forget(ended)
         return episodes
+
+    def forget(self, which: np.ndarray) -> None:
+        """Drops the episodes in progress there."""
+        self._scores[which] = self._lengths[which] = 0

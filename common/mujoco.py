@@ -130,9 +130,12 @@ class EnvPoolEnvironments(Environments):
         if not np.count_nonzero(done):
             return Step(final, rewards, done, truncated, final)
         observations = final.copy()
-        self._pool._reset(self._ids[done])  # left alone, EnvPool would spend the next step on the reset
-        observations[done] = self._fields(self._pool._recv())[0]
+        observations[done] = self.restart(done)  # left alone, EnvPool would spend the next step on the reset
         return Step(observations, rewards, done & ~truncated, truncated, final)
+
+    def restart(self, which: np.ndarray) -> np.ndarray:
+        self._pool._reset(self._ids[which])
+        return self._fields(self._pool._recv())[0]
 
     def close(self) -> None:
         self._pool.close()

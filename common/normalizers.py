@@ -59,14 +59,19 @@ class RunningMoments:
 class RewardScaler:
     """Divides rewards by the running deviation of the discounted return, so that values stay near 1."""
 
-    def __init__(self, moments: RunningMoments, gamma: float, count: int) -> None:
-        self._moments, self._gamma, self._returns = moments, gamma, np.zeros(count)
+    def __init__(self, moments: RunningMoments, count: int) -> None:
+        self._moments, self._returns = moments, np.zeros(count)
 
-    def __call__(self, rewards: np.ndarray, ended: np.ndarray, team: Team = ALONE) -> np.ndarray:
+    def forget(self, which: np.ndarray) -> None:
+        self._returns[which] = 0
+
+    def __call__(
+        self, rewards: np.ndarray, ended: np.ndarray, gamma: float, team: Team = ALONE
+    ) -> np.ndarray:
         """Both are [T, environments]."""
         returns = np.empty(rewards.shape)
         for t, (reward, goes_on) in enumerate(zip(rewards, ~ended, strict=True)):
-            returns[t] = self._gamma * self._returns + reward
+            returns[t] = gamma * self._returns + reward
             self._returns = returns[t] * goes_on
         self._moments.update(returns.ravel(), team)
         return self._moments.rescale(rewards)

@@ -4,7 +4,7 @@ A plain loop, unlike Gymnasium's `SyncVectorEnv`, can name the environment that 
 `action_masks()`, and spends no time on merging `info`s.
 """
 
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -47,15 +47,11 @@ class SerialEnvironments(Environments):
         self._read_masks = [mask_reader(env, interface) for env in self._envs]
 
     def reset(self) -> np.ndarray:
-        observations = self._empty_observations()
         self.masks = None
-        try:
-            for index, (env, seed) in enumerate(zip(self._envs, self._seeds, strict=True)):
-                self._busy[0] = index
-                self._present(index, observations, *_sized(env.reset(seed=seed), "reset", 2))
-        except Exception as error:
-            raise EnvironmentFault.caused_by(error, self._busy[0]) from error
-        return observations
+        return self._begin(dict(enumerate(self._seeds)))
+
+    def restart(self, which: np.ndarray) -> np.ndarray:
+        return self._begin(dict.fromkeys(np.flatnonzero(which).tolist()))[which]
 
     def step(self, actions: np.ndarray) -> Step:
         observations, final, rewards = self._empty_observations(), None, np.empty(self.count)
@@ -83,6 +79,18 @@ class SerialEnvironments(Environments):
     def close(self) -> None:
         while self._owned and self._envs:
             self._envs.pop().close()
+
+    def _begin(self, seeds: Mapping[int, int | None]) -> np.ndarray:
+        observations = self._empty_observations()
+        try:
+            for index, seed in seeds.items():
+                self._busy[0] = index
+                if self.masks is not None:
+                    self.masks[index] = True
+                self._present(index, observations, *_sized(self._envs[index].reset(seed=seed), "reset", 2))
+        except Exception as error:
+            raise EnvironmentFault.caused_by(error, self._busy[0]) from error
+        return observations
 
     def _empty_observations(self) -> np.ndarray:
         return np.empty((self.count, *self._interface.observations.shape), self._interface.observations.dtype)

@@ -71,6 +71,12 @@ class Environments(abc.ABC):
     @abc.abstractmethod
     def step(self, actions: np.ndarray) -> Step: ...
 
+    def restart(self, which: np.ndarray) -> np.ndarray:
+        """Abandons the marked environments' episodes, and returns the first observations of new ones."""
+        raise InputError(
+            f"The {self.backend} back end cannot cut an episode short. Turn off stagger_episodes."
+        )
+
     @abc.abstractmethod
     def close(self) -> None: ...
 

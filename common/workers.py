@@ -61,16 +61,22 @@ class WorkerEnvironments(Environments):
         return np.concatenate(self._gather(self._timeout + _START_SECONDS))
 
     def step(self, actions: np.ndarray) -> Step:
-        for worker in self._workers:
-            worker.send(actions[worker.share])
-        fields = zip(*(step[:_ARRAYS] for step in self._gather(self._timeout)), strict=True)
+        fields = zip(*(step[:_ARRAYS] for step in self._call("step", actions)), strict=True)
         arrays: list[Any] = [np.concatenate(shares) for shares in fields]
         step = Step(*arrays)
         # Unless an episode ended, a rollout need not hold the observations twice.
         return step if step.starts.any() else step._replace(final_observations=step.observations)
 
+    def restart(self, which: np.ndarray) -> np.ndarray:
+        return np.concatenate(self._call("restart", which))
+
     def close(self) -> None:
         self._end()
+
+    def _call(self, method: str, rows: np.ndarray) -> list[Any]:
+        for worker in self._workers:
+            worker.send(method, rows[worker.share])
+        return self._gather(self._timeout)
 
     def _gather(self, timeout: float) -> list[Any]:
         results, masks = zip(*(worker.receive(timeout) for worker in self._workers), strict=True)
@@ -93,9 +99,9 @@ class _Worker:
         self.process.start()
         theirs.close()
 
-    def send(self, actions: np.ndarray) -> None:
+    def send(self, method: str, rows: np.ndarray) -> None:
         with contextlib.suppress(OSError):  # `receive` reports a death
-            self.pipe.send(actions)
+            self.pipe.send((method, rows))
 
     def receive(self, timeout: float) -> tuple[Any, np.ndarray | None]:
         try:
@@ -128,7 +134,7 @@ def _end(workers: Sequence[_Worker]) -> None:
 
 
 def _serve(origin: Origin, recipe: bytes, seeds: Sequence[int], pipe: Connection, busy: Any) -> None:
-    """Resets, then answers each batch of actions with a step. A failure is answered with its cause."""
+    """Resets, then answers each call. A failure is answered with its cause."""
     for number in (signal.SIGINT, signal.SIGTERM):  # sent to a whole job, they are the trainer's to act on
         signal.signal(number, lambda *_: None)  # SIG_IGN would pass to an environment's own processes
     multiprocessing.current_process().daemon = False  # so that an environment may have some
@@ -143,7 +149,8 @@ def _serve(origin: Origin, recipe: bytes, seeds: Sequence[int], pipe: Connection
                 result: Any = group.reset()
                 while True:
                     pipe.send((result, group.masks))
-                    result = group.step(pipe.recv())
+                    method, rows = pipe.recv()
+                    result = getattr(group, method)(rows)
         except EnvironmentFault as fault:
             pipe.send(fault.cause)
         except InputError as error:

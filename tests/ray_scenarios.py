@@ -1,5 +1,6 @@
 """What `test_cluster.py` runs in network namespaces of its own: `python ray_scenarios.py NAME DISK`."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -87,11 +88,15 @@ def suite(disk):
     os.chdir(shutil.copytree(Path(__file__).parent / "user_project", disk / "project"))
     flags = "--tasks my_robot:Slider-v0 --preset a2c --seeds 1 --steps 12000 --checkpoint-seconds 1"
     command = [sys.executable, "-m", "acktr", "bench", "quick", *flags.split()]
-    with subprocess.Popen(
-        [*command, "--out", disk / "out", "--ray-address", namespaces.ADDRESS],
-        stdout=subprocess.PIPE,
-        text=True,
-    ) as bench:
+    with (
+        subprocess.Popen(
+            [*command, "--out", disk / "out", "--ray-address", namespaces.ADDRESS],
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as bench,
+        contextlib.ExitStack() as stack,
+    ):
+        stack.push(lambda failure, *_: failure and bench.kill())  # or it would wait for a node for ever
         while bench.poll() is None and not (saved := list(disk.glob("out/runs/*/checkpoints/*[1-9]*.zip"))):
             time.sleep(0.05)
         cluster.nodes[0].kill()

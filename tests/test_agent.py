@@ -135,7 +135,7 @@ def test_a_callback_gets_metrics_and_can_stop_the_run_which_then_goes_on():
     assert agent.learn(callback=callback).steps == 3 * 512
     assert agent.learn(callback=callback).steps == 12_800
     assert all(isinstance(metrics, acktr.Metrics) for metrics, _ in seen)
-    assert [m.max_kl for m, _ in seen[:5]] == pytest.approx([0.03 * (1 - k / 25) for k in range(5)])
+    assert [m.max_kl for m, _ in seen[:5]] == pytest.approx([0.16 * (1 - k / 25) for k in range(5)])
     assert len({action for _, action in seen}) == 25  # predict follows the weights
 
     # However badly the task is scaled, it is learned.

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import toy_envs
-from test_runner import runner_for
+from test_runner import collect, runner_for
 
 from acktr.calls import QuickFunction
-from acktr.common.stopwatch import Stopwatch
 from acktr.learner import Learner
 from acktr.losses import Batch
 from acktr.threads import Background
@@ -39,7 +38,7 @@ def test_the_graph_optimizer_is_left_out_on_request_and_only_there(optimize):
 
 def test_the_gradient_from_the_rollouts_activations_is_the_same_and_convolves_nothing():
     runner, policy = runner_for(toy_envs.Sides, "images", count=7, rollout_steps=24, hidden_sizes=[8])
-    rollout = runner.collect(np.random.default_rng(0), Stopwatch())
+    rollout = collect(runner)
     batch, learner = (
         Batch.of(rollout, runner._settings, False),
         Learner(policy, runner._settings, False, 0, {}),

@@ -104,6 +104,19 @@ def test_workers_agree_with_serial_stepping_and_load_no_tensorflow():
         assert workers.step(np.array([0])).rewards == 0
 
 
+@pytest.mark.parametrize("backend", [pytest.param("envpool", marks=needs_envpool), "serial", "workers"])
+def test_a_restart_begins_only_the_marked_episodes_anew(backend):
+    with opened("Reacher-v5", backend, count=3) as robots:
+        robots.reset()
+        push = np.ones((3, 2), np.float32)
+        for _ in range(20):
+            robots.step(push)
+        [fresh] = robots.restart(np.array([False, False, True]))
+        assert np.abs(fresh[6:8]).max() < 0.01  # at rest
+        ends = np.argwhere([robots.step(push).truncated for _ in range(50)])
+        assert ends.tolist() == [[29, 0], [29, 1], [49, 2]]
+
+
 def test_a_factory_that_repeats_one_instance_is_refused():
     env = toy_envs.Counter()
     with pytest.raises(InputError, match="same environment each time"):
@@ -143,8 +156,8 @@ def test_ale_and_gymnasium_agree_on_a_first_step():
     ):
         start, frames = games._games.reset(seed=1)
         own_start, _ = game.reset(seed=0)
-        assert not start[0, :3].any()
-        assert not own_start[:3].any()
+        assert not start[0, :3].any()  # which is why we pad it
+        assert (own_start == own_start[-1]).all()
         game.unwrapped.reset()
         for action in [FIRE] + [NOOP] * (frames["episode_frame_number"][0] - 1):
             game.unwrapped.step(action)
@@ -179,8 +192,8 @@ def test_the_frame_cap_is_a_truncation(backend, monkeypatch):
         steps = [games.step(np.array([NOOP])) for _ in range(22)]
     [last] = [step for step in steps if step.truncated]
     assert not any(step.terminated for step in steps)
-    assert last.final_observations[0, 0].any()
-    assert not last.observations[0, 0].any()  # a new game's stack starts empty
+    assert (last.final_observations[0] != last.final_observations[0, -1]).any()  # the ball moves
+    assert last.observations.any() and (last.observations[0] == last.observations[0, -1]).all()
 
 
 def test_atari_rewards_are_not_clipped_by_the_emulator():

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 import toy_envs
 from run_helpers import column
-from test_runner import PLAIN, counter_rollout, runner_for
+from test_runner import PLAIN, collect, counter_rollout, runner_for
 
 from acktr import ACKTR, config, fitting
 from acktr.cli import main
@@ -16,6 +16,7 @@ from acktr.common.task import Task
 from acktr.learner import Learner
 from acktr.schedules import rate_change
 from acktr.trainable import FirstOrder
+from acktr.updates import Order
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 
@@ -36,7 +37,7 @@ def test_the_papers_inputs_are_the_previous_observation_the_policy_and_the_time(
         action_space = toy_envs.Echo.action_space
 
     runner, policy = runner_for(Continuous, **PLAIN, paper_inputs=True, rollout_steps=4, policy_gain=1)
-    rollouts = [runner.collect(np.random.default_rng(0), Stopwatch()) for _ in range(2)]
+    rollouts = [collect(runner) for _ in range(2)]
     now, before, extra = map(np.concatenate, zip(*(rollout.inputs for rollout in rollouts), strict=True))
     assert (now.ravel().tolist(), before.ravel().tolist()) == (
         [0, 1, 2, 0, 1, 2, 0, 1],
@@ -52,7 +53,7 @@ def test_the_papers_recipe_takes_the_steps_of_the_2017_code(reward_scale):
     linear = {"hidden_sizes": (), "critic_hidden_sizes": (), "cold_steps": 0, "critic_cold_steps": 0}
     own = {"rollout_steps": 40, "reward_scale": reward_scale, "initial_log_std": -1}
     runner, policy = runner_for(toy_envs.Echo, "paper-mujoco", **own, **linear)
-    rollout = runner.collect(np.random.default_rng(0), Stopwatch())
+    rollout = collect(runner)
     x = np.c_[(*rollout.inputs, np.ones(40))].astype(float)
 
     def weights():
@@ -66,7 +67,9 @@ def test_the_papers_recipe_takes_the_steps_of_the_2017_code(reward_scale):
         clips.append(min(1, np.sqrt(0.3 / (0.001**2 * u @ gradient))))
         velocity = 0.9 * velocity + clips[-1] * u
         expected -= 0.001 * (1 - 0.9) * velocity
-    report = Learner(policy, runner._settings, False, 0, {}).update(rollout, 0, 0.005, 0.03, Stopwatch())
+    report = Learner(policy, runner._settings, False, 0, {}).update(
+        rollout, Order(0, 0, 0.005, 0.03, 0.99, 0), Stopwatch()
+    )
     assert (min(clips) < 1) == (reward_scale > 1)
     np.testing.assert_allclose(weights() - start, expected - start, rtol=0.01, atol=1e-6)
 

@@ -25,11 +25,15 @@ from acktr.runner import Runner
 PLAIN = {"gamma": 0.5, "gae_lambda": 1, "normalize_observations": False, "normalize_rewards": False}
 
 
-def runner_for(env, preset="discrete", count=1, **overrides):
+def runner_for(env, preset="discrete", count=1, backend="auto", **overrides):
     task, settings = Task(env), config.resolve(preset, {"num_envs": count, **overrides})
     policy = ActorCritic(task.observations, task.actions, settings, Weights(np.random.default_rng(0)))
-    environments = task.open("auto", count, np.random.SeedSequence(0))
-    return Runner(environments, policy, settings), policy
+    environments = task.open(backend, count, np.random.SeedSequence(0))
+    return Runner(environments, policy, settings, task.time_limit), policy
+
+
+def collect(runner):
+    return runner.collect(np.random.default_rng(0), runner._settings.gamma, Stopwatch())
 
 
 def counter_rollout(env, **overrides):
@@ -37,7 +41,7 @@ def counter_rollout(env, **overrides):
     runner, policy = runner_for(env, **{**PLAIN, "rollout_steps": 7, "critic_hidden_sizes": (), **overrides})
     policy.value_head.kernel.assign([[10.0]])
     policy.value_head.bias.assign([100.0])
-    return runner.collect(np.random.default_rng(0), Stopwatch())
+    return collect(runner)
 
 
 def test_a_termination_ends_the_return():
@@ -76,7 +80,7 @@ def test_a_lost_life_ends_the_return_but_not_the_game():
     )
     policy.value_head.kernel.assign(0 * policy.value_head.kernel)
     policy.value_head.bias.assign([100.0])
-    rollout = runner.collect(np.random.default_rng(0), Stopwatch())
+    rollout = collect(runner)
     game = rollout.episodes[0]
     returns = rollout.returns[: game.length]  # the reward, plus 100 wherever the return goes on
     assert np.sum(returns < 50) == 5
@@ -88,7 +92,7 @@ def test_a_lost_life_ends_the_return_but_not_the_game():
 def test_memory_is_cleared_between_episodes_and_carried_between_rollouts(mode):
     envs = gym.vector.SyncVectorEnv([lambda: Counter(truncate=True)], autoreset_mode=mode)
     runner, policy = runner_for(envs, **PLAIN, recurrent="lstm", rollout_steps=5)
-    rollouts = [runner.collect(np.random.default_rng(0), Stopwatch()) for _ in range(2)]
+    rollouts = [collect(runner) for _ in range(2)]
     values = np.concatenate([rollout.values[rollout.valid] for rollout in rollouts])
     np.testing.assert_allclose(values[3:6], values[:3], atol=1e-6)
 
@@ -126,8 +130,8 @@ def test_running_moments_are_those_of_all_rows(seed, split):
 
 
 def test_rewards_are_scaled_by_the_deviation_of_the_return():
-    scaled = RewardScaler(RunningMoments(), 0.5, 1)(
-        np.full((4, 1), 2.0), np.array([[False], [True], [False], [False]])
+    scaled = RewardScaler(RunningMoments(), 1)(
+        np.full((4, 1), 2.0), np.array([[False], [True], [False], [False]]), 0.5
     )
     np.testing.assert_allclose(scaled, 2 / np.std([2, 3, 2, 3]), rtol=1e-6)
 
@@ -154,7 +158,7 @@ def test_the_layers_found_in_a_built_in_network_reproduce_its_gradient(options):
     options = {"rollout_steps": 3, "shared_trunk": True, "hidden_sizes": [4], **options}
     runner, policy = runner_for(lambda: Recall((16, 16)), **options)
     learner = Learner(policy, runner._settings, False, 0, {})
-    batch = Batch.of(runner.collect(np.random.default_rng(0), Stopwatch()), runner._settings, False)
+    batch = Batch.of(collect(runner), runner._settings, False)
     observer = learner._actor.optimizer._observer
     observer._checks = True
     observer.check((batch,))

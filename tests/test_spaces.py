@@ -10,7 +10,8 @@ from gymnasium.vector.utils import batch_space, iterate
 from acktr.common.actions import Actions
 from acktr.common.observations import Observations
 from acktr.errors import InputError
-from acktr.networks import TENSORFLOW, Convolutions, Weights, pixels
+from acktr.images import Brightness, cells
+from acktr.networks import TENSORFLOW, Convolutions, Weights
 from acktr.recurrent import Cell
 from acktr.runs.stable_baselines import _in_cells
 
@@ -99,11 +100,11 @@ def test_images_are_recognised_in_any_layout(space, picture):
 def test_the_first_convolution_is_eight_by_eight_with_stride_four(shape, order):
     [part], rng = Observations.of(spaces.Box(0, 255, shape, np.uint8)).parts, np.random.default_rng(0)
     trunk, images = (
-        Convolutions(Weights(rng), "trunk", part, [5]),
+        Convolutions(Weights(rng), "trunk", Brightness(part), [5]),
         rng.integers(256, size=(2, *shape), dtype=np.uint8),
     )
     plain = np.float32(images.transpose(order) / 255)
-    np.testing.assert_allclose(pixels(images, part), plain, atol=1e-6)
+    np.testing.assert_allclose(Brightness(part)(cells(images, part)), plain, atol=1e-6)
     kernel = np.float32(rng.normal(size=(8, 8, plain.shape[-1], 5)))
     trunk.layers[0].kernel.assign(_in_cells(kernel, part))
     expected = tf.nn.relu(tf.nn.conv2d(plain, kernel, 4, "VALID"))

@@ -105,7 +105,7 @@ def test_factors_travel_only_to_be_decomposed_and_observations_never():
     numbers, decomposed = [], {}
     for update in range(1, 9):
         team.sent.clear()
-        trainer.update(Order(0, update - 1, 0.01, 1.0), Stopwatch(), contextlib.nullcontext)
+        trainer.update(Order(0, update - 1, 0.01, 1.0, 0.99, 0), Stopwatch(), contextlib.nullcontext)
         numbers.append(max(np.size(leaf) for leaf in tf.nest.flatten(team.sent)))
         if own := [sent for sent in team.sent if isinstance(sent, dict)]:
             decomposed[update] = sum(map(len, own))

@@ -97,9 +97,9 @@ def resolve(runs: Sequence[Run]) -> dict[str, config.Settings]:
 
 def require_same_settings(place: object, stored: Mapping[str, Any], wanted: config.Settings) -> None:
     """A preset may have changed since, and runs of two recipes must not be averaged."""
-    for name, value in json.loads(json.dumps(dataclasses.asdict(wanted))).items():
-        was = json.loads(json.dumps(stored.get(name, value)))
-        if was != value and name not in config.ADJUSTABLE:
+    earlier, now = json.loads(json.dumps([config.completed(stored), dataclasses.asdict(wanted)]))
+    for name, value in now.items():
+        if (was := earlier[name]) != value and name not in config.ADJUSTABLE:
             raise InputError(
                 f"{place} was run with {name} {was}, not {value}. Delete it, or choose another --out."
             )

@@ -14,7 +14,6 @@ from acktr.errors import InputError, require_range, suggestion
 
 __all__ = ["Model", "learn"]
 
-_COLD_STEPS = 11
 _NETWORK_OPTIONS = ("value_network", "num_layers", "num_hidden", "activation", "nlstm")
 _NETWORKS: dict[str, dict[str, Any]] = {
     "conv_only": {"network": "cnn", "hidden_sizes": (), "critic_hidden_sizes": ()},
@@ -61,8 +60,9 @@ def learn(
         "seed": secrets.randbelow(2**31) if seed is None else seed,
         "rollout_steps": nsteps,
         "gamma": gamma,
-        "gae_lambda": 1.0,
-        **dict.fromkeys(("normalize_observations", "normalize_rewards", "normalize_advantages"), False),
+        **dict.fromkeys(("normalize_observations", "clip_rewards", "episodic_life"), False),
+        "policy_gain": 0.01,
+        "join_biases": True,
         "initial_log_std": 0.0,
         "log_std_rate": 1.0,
         "entropy_coef": ent_coef,
@@ -71,9 +71,6 @@ def learn(
         "max_kl": kfac_clip / 2,  # it bounds vFv, which is twice the KL
         "learning_rate": lr,
         "learning_rate_schedule": lrschedule,
-        "stats_interval": 1,
-        "stats_decay": 0.99,
-        "cold_steps": _COLD_STEPS,
         "cold_max_norm": max_grad_norm,
         "background_decomposition": is_async,
         "log_interval": log_interval,
@@ -84,7 +81,7 @@ def learn(
         settings.setdefault("subsample", 0)
     if load_path is not None:  # its weights decide the network
         settings = {k: v for k, v in settings.items() if k not in config.ARCHITECTURE or callable(v)}
-    agent = ACKTR(env, preset="images", init_from=load_path, **settings)
+    agent = ACKTR(env, preset="paper-atari", init_from=load_path, **settings)
 
     out = log_path or os.environ.get("OPENAI_LOGDIR")
     if save_interval and not out:

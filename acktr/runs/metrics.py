@@ -23,6 +23,7 @@ class Progress:
     seconds: float = 0.0
     budget: int = 0  # the total that the last update's schedules followed
     rate_factor: float = 1.0  # what `target_kl` has made of the learning rate
+    usual_variance: float = 0.0  # of the advantages, for `usual_kl_share`
     episodes: deque[Episode] = field(default_factory=lambda: deque(maxlen=RECENT_EPISODES))
 
     def copy(self) -> "Progress":

@@ -16,8 +16,6 @@ from acktr.errors import InputError
 from acktr.runs import archive
 from acktr.runs.metrics import Progress
 
-_BEFORE_THEY_WERE_SETTINGS = {"stats_interval": 1, "decompose_every": 1}  # where the default differs
-
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -31,6 +29,7 @@ class Snapshot:
     folder: str | None = None  # where the user's modules and files were
     masked: bool = False  # whether the environment has given action masks
     score: float | None = None  # what made it a run's best
+    preset: str | None = None  # that the run began with
 
     def write(self, path: Path) -> None:
         described = dataclasses.asdict(dataclasses.replace(self, arrays={}, progress=Progress()))
@@ -47,12 +46,12 @@ class Snapshot:
             progress = Progress(**header["progress"])
             progress.episodes += (Episode(*episode) for episode in episodes)
             try:
-                settings = config.Settings(**config.checked(_BEFORE_THEY_WERE_SETTINGS | header["settings"]))
+                settings = config.Settings(**config.checked(config.completed(header["settings"])))
             except InputError as error:
                 raise InputError(f"{path} is of a newer acktr, or was edited: {error}") from None
             spaces = Observations.from_json(header["observations"]), Actions.from_json(header["actions"])
             plain = {key: header[key] for key in ("env", "registration", "folder", "masked", "score")}
-            return cls(settings, *spaces, arrays, progress, **plain)
+            return cls(settings, *spaces, arrays, progress, **plain, preset=header.get("preset"))
 
     def named(self, prefix: str) -> dict[str, np.ndarray]:
         return {name: array for name, array in self.arrays.items() if name.startswith(prefix)}

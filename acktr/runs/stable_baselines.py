@@ -94,7 +94,7 @@ def _convert(data: dict[str, Any], stored: dict[str, np.ndarray], task: Task | N
     chosen = {"network": "cnn" if is_cnn else "mlp", "shared_trunk": shared, "gamma": data["gamma"]}
     chosen |= {"hidden_sizes": sizes["actor"], "critic_hidden_sizes": sizes["critic"]}
     chosen |= {"activation": activation, "critic_activation": activation}
-    chosen |= {"normalize_observations": False, "normalize_rewards": False}
+    chosen |= {"normalize_observations": False, "center_images": False, "normalize_rewards": False}
     preset = "continuous" if not is_cnn else "atari" if task and task.is_atari else "images"
     return Snapshot(config.resolve(preset, chosen), observations, actions, arrays)
 
@@ -119,7 +119,7 @@ def _policy_head(
 
 
 def _in_cells(kernel: np.ndarray, part: Part) -> np.ndarray:
-    """[8, 8, channels, filters] → the order of `networks._cells`."""
+    """[8, 8, channels, filters] → the order of `images.cells`."""
     before, _, _, after = part.picture
     cells = kernel.reshape(2, 4, 2, 4, before, after, -1).transpose(0, 2, 4, 1, 3, 5, 6)
     return cells.reshape(2, 2, 16 * before * after, -1)

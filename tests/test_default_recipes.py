@@ -1,0 +1,151 @@
+"""What the default recipes add to plain ACKTR, each on a task with a known answer."""
+
+import math
+import shutil
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import tensorflow as tf
+import toy_envs
+from test_runner import PLAIN, collect, runner_for
+
+from acktr import ACKTR, config
+from acktr.cli import main
+from acktr.common.stopwatch import Stopwatch
+from acktr.learner import Learner
+from acktr.losses import Batch, Losses
+from acktr.schedules import discount, usual_variance
+from acktr.updates import Order
+
+pytestmark = pytest.mark.usefixtures("elsewhere")
+
+
+def limited(steps, length=-1):
+    return lambda: gym.wrappers.TimeLimit(toy_envs.Counter(length), steps)
+
+
+def test_staggering_spreads_the_time_limits_and_logs_only_whole_episodes():
+    runner, _ = runner_for(limited(16), count=4, stagger_episodes=True, rollout_steps=2, **PLAIN)
+    rollouts = [collect(runner) for _ in range(20)]
+    ages = np.concatenate([rollout.observations for rollout in rollouts]).reshape(40, 4)
+    assert ages[32].tolist() == [0, 4, 8, 12]
+    np.testing.assert_array_equal(np.concatenate([r.starts for r in rollouts]).reshape(40, 4), ages == 0)
+    assert {episode[:2] for rollout in rollouts for episode in rollout.episodes} == {(48, 16)}
+
+
+def test_staggering_leaves_alone_what_ends_by_itself():
+    runner, _ = runner_for(limited(16, 3), count=4, stagger_episodes=True, rollout_steps=2, **PLAIN)
+    ages = np.concatenate([collect(runner).observations for _ in range(9)]).reshape(18, 4)
+    assert (np.arange(18) % 3 == ages.T).all()
+
+
+@pytest.mark.parametrize(
+    ("length", "gamma"), [(math.nan, 0.99), (50, 0.99), (1000, 1 - 1 / 300), (10**6, 0.998)]
+)
+def test_the_horizon_follows_the_episodes(length, gamma):
+    assert discount(config.resolve("continuous", {"horizon_share": 0.3}), length) == pytest.approx(gamma)
+
+
+def test_the_critic_learns_the_value_under_the_raised_discount():
+    options = {**PLAIN, "horizon_share": 0.5, "num_envs": 2, "rollout_steps": 8, "critic_hidden_sizes": ()}
+    agent = ACKTR(limited(8), **options, critic_max_kl=1).learn(1600)
+    values = agent._policy.behaviour().forward([np.float32([[0], [5]])], np.zeros((2, 0))).values
+    np.testing.assert_allclose(values, 3 * 4, rtol=0.02)  # with gamma itself it would be 3 * 2
+
+
+def test_a_given_gamma_or_max_kl_is_taken_as_it_stands():
+    own, given = (config.resolve("continuous", v) for v in ({}, {"gamma": 0.9, "max_kl": 0.01}))
+    assert own.horizon_share and own.usual_kl_share
+    assert (given.horizon_share, given.usual_kl_share) == (0, 0)
+
+
+def test_the_presets_critic_is_for_its_own_network():
+    assert config.resolve("continuous", {"network": "mlp"}).critic_hidden_sizes == (128, 128)
+    assert config.resolve("continuous", {"network": "mine:trunk"}).critic_hidden_sizes == ()
+
+
+@pytest.mark.parametrize(("times_usual", "share"), [(0.2, 0.05), (2, 0.5), (100, 1)])
+def test_a_batchs_kl_follows_the_variance_of_its_advantages_up_to_the_bound(times_usual, share):
+    runner, policy = runner_for(toy_envs.Echo, "continuous", count=8, critic_first=False)
+    rollout = collect(runner)
+    order = Order(0, 0, 0.02, 10, 0.99, float(rollout.advantages.var()) / times_usual)
+    report = Learner(policy, runner._settings, False, 0, {}).update(rollout, order, Stopwatch())
+    assert report.kl == pytest.approx(0.02 * share, rel=0.1)
+
+
+def test_the_usual_variance_starts_as_a_plain_mean():
+    usual = 0
+    for update, variance in enumerate([1, 2, 6]):
+        usual = usual_variance(usual, variance, update)
+    assert usual == 3
+    assert usual_variance(3, 53, 10**6) == 4
+
+
+@pytest.mark.parametrize("options", [{}, {"recurrent": "gru"}, {"paper_inputs": True}], ids=str)
+def test_the_actor_can_learn_from_the_critic_after_its_fit(options):
+    runner, policy = runner_for(toy_envs.Echo, "continuous", count=8, steps=256, **options)
+    rollout = collect(runner)
+    np.testing.assert_allclose(rollout.reassess(), rollout.advantages, atol=1e-5)
+    report = Learner(policy, runner._settings, False, 0, {}).update(
+        rollout, Order(0, 0, 1e-9, 10, 0.99, 0), Stopwatch()
+    )
+    batch = Batch.of(rollout, runner._settings, False)
+    errors = batch.returns - policy.heads(batch.inputs, batch.history)[1][..., 0]  # an episode is one step
+    assert report.advantage_variance == pytest.approx(np.var(errors), rel=1e-3)
+    assert report.advantage_variance != pytest.approx(rollout.advantages.var(), rel=0.02)
+
+
+def test_only_a_mean_beyond_a_bound_is_penalised():
+    class Three(toy_envs.Counter):
+        action_space = gym.spaces.Box(np.float32([0, 0, 0]), np.float32([5, 5, np.inf]))
+
+    runner, policy = runner_for(Three, "continuous", rollout_steps=2, overshoot_coef=0.5)
+    batch = Batch.of(collect(runner), runner._settings, False).with_advantages(np.zeros(2, np.float32))
+    loss = Losses(policy, runner._settings).actor(batch, tf.constant([[-3.0, 0.9, 7], [1.5, 2, -7]])).loss
+    assert loss.numpy() == pytest.approx(0.5 * (4 + 0.25 + 1) / 2)
+
+
+def test_centred_images_lose_their_background_and_keep_it_in_every_file():
+    agent = ACKTR(toy_envs.Sides, num_envs=64, rollout_steps=2, network="cnn_small").learn(1024)
+    env, [centred] = toy_envs.Sides(), agent._policy.centred.values()
+    images = np.array([env.reset(seed=seed)[0] for seed in range(400)])
+    inputs = centred(images).numpy()
+    assert np.abs(inputs.mean(0)).max() < 0.06
+    assert inputs.std() == pytest.approx(0.25, rel=0.05)
+
+    agent.save("agent.zip")
+    agent.export("model")
+    loaded = ACKTR.load("agent.zip")
+    np.testing.assert_array_equal(loaded._policy.centred["observation"](images), inputs)
+    actions = agent.predict(images)
+    assert len(set(actions)) == 2
+    np.testing.assert_array_equal(tf.saved_model.load("model")(images)["action"], actions)
+
+
+def test_a_layers_rate_multiplies_its_step():
+    def steps(**rates):
+        options = {"rollout_steps": 8, "network": "cnn_small"}
+        runner, policy = runner_for(toy_envs.Sides, "images", count=4, **options, **rates)
+        rollout, before = collect(runner), policy.arrays()
+        learner = Learner(policy, runner._settings, False, 0, {})
+        learner.update(rollout, Order(0, 0, 1e9, 0.01, 0.99, 0), Stopwatch())
+        return [np.abs(v - before[name]).max() for name, v in policy.variables.items() if "kernel" in name]
+
+    ratios = np.divide(steps(conv_rate=2, head_rate=5), steps())
+    np.testing.assert_allclose(ratios, [2, 2, 1, 5, 5], rtol=0.01)
+
+
+def test_an_earlier_runs_config_file_still_gives_that_run():
+    shutil.copytree(Path(__file__).parent / "data/formats/1/run", "old")
+    stored = ACKTR.load("old").settings
+    written = config.read_config(Path("old/config.toml"))
+    del written["env"]
+    assert config.resolve("continuous", written) == stored
+
+
+def test_a_resume_may_repeat_its_preset_but_not_name_another(capsys):
+    command = "train toy_envs:Echo --num-envs 2 --rollout-steps 4 --steps 8 --resume --out run --preset"
+    assert [main([*command.split(), preset]) for preset in ("a2c", "a2c", "continuous")] == [0, 0, 2]
+    assert "has preset a2c, not continuous" in capsys.readouterr().err
