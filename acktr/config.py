@@ -22,7 +22,7 @@ Optimizer = Literal["kfac", "rmsprop", "torch_rmsprop", "adam"]
 Schedule = Literal["constant", "linear", "middle_drop", "double_linear_con", "double_middle_drop"]
 MAX_CONFIG_BYTES = 2**20
 MAX_ROLLOUT_BYTES = 2**32
-LOG_STD_LIMITS = (-10, 5)
+LOG_STD_LIMITS = (-10.0, 5.0)  # beyond these, float32 can no longer tell the noise from the mean
 _LITERAL = "python"
 UNNAMED_NETWORK = "unnamed"  # stands for a function that has no import path
 
@@ -58,7 +58,9 @@ class Settings:
 
     gamma: float = _setting(0.99, "discount", least=0, most=1)
     horizon_share: float = _setting(
-        0.0, "raise gamma until 1/(1−γ) is this share of the mean episode; 0 if gamma is given", least=0
+        0.0,
+        "raise gamma until 1/(1−γ) is this share of the shortest recent episode; 0 if gamma is given",
+        least=0,
     )
     gae_lambda: float = _setting(0.95, "GAE's λ; 1 gives n-step returns", least=0, most=1)
     normalize_observations: bool = _setting(True, "standardise an MLP's inputs")
@@ -85,6 +87,12 @@ class Settings:
     policy_gain: float = _setting(0.01, "multiplies the policy head's first weights", above=0)
     initial_log_std: float = _setting(
         -0.8, "of continuous actions scaled to ±1", least=LOG_STD_LIMITS[0], most=LOG_STD_LIMITS[1]
+    )
+    min_log_std: float = _setting(
+        LOG_STD_LIMITS[0],
+        "its floor, unless it starts lower",
+        least=LOG_STD_LIMITS[0],
+        most=LOG_STD_LIMITS[1],
     )
 
     optimizer: Optimizer = _setting("kfac", "of the actor or the shared trunk")

@@ -144,8 +144,9 @@ class Learner:
         pairs = zip(team_mean(self._team, gradients), self._actor.variables, strict=True)
         gradients = [g if (rate := self._rate_of(v)) == 1 else rate * g for g, v in pairs]
         outcome = self._actor.descend(batch, gradients, schedule)
-        if policy.log_std is not None:  # beyond these, float32 can no longer tell the noise from the mean
-            policy.log_std.assign(tf.clip_by_value(policy.log_std, *LOG_STD_LIMITS))
+        if policy.log_std is not None:
+            floor = min(settings.min_log_std, settings.initial_log_std)
+            policy.log_std.assign(tf.clip_by_value(policy.log_std, floor, LOG_STD_LIMITS[1]))
         if not settings.measure_kl or settings.optimizer != "kfac" or settings.is_joint:  # else it is known
             before = distribution(sample, sample.outputs)
             outcome = outcome._replace(kl=before.average(before.kl(distribution(sample))))

@@ -7,9 +7,10 @@ __all__: list[str] = []
 
 _CONTINUOUS = {
     "stagger_episodes": True,
-    "horizon_share": 0.3,
+    "horizon_share": 0.35,
     "gae_lambda": 0.8,
     "initial_log_std": -1.0,
+    "min_log_std": -2.3,
     "max_kl": 0.16,
     "max_kl_floor": 0.02,
     "usual_kl_share": 0.25,

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -51,10 +51,10 @@ def usual_variance(usual: float, variance: float, updates: int) -> float:
     return usual + (variance - usual) / (min(updates + 1, _VARIANCE_MEMORY) if usual else 1)
 
 
-def discount(settings: Settings, episode_length: float) -> float:
-    """Long episodes get a long horizon. The length is NaN until the first has ended."""
-    horizon = min(settings.horizon_share * episode_length, _LONGEST_HORIZON)
-    return max(settings.gamma, 1 - 1 / horizon) if horizon > 0 else settings.gamma
+def discount(settings: Settings, episode_lengths: Iterable[int]) -> float:
+    """The horizon grows once all recent episodes are long."""
+    horizon = min(settings.horizon_share * min(episode_lengths, default=0), _LONGEST_HORIZON)
+    return max(settings.gamma, 1 - 1 / horizon) if horizon else settings.gamma
 
 
 def learning_rate(settings: Settings, steps: int) -> float:

@@ -40,7 +40,7 @@ def train(
             stopwatch.lap("other")
             before = progress.steps
             max_kl, rate = kl_bound(settings, before), learning_rate(settings, before) * progress.rate_factor
-            gamma = discount(settings, progress.mean("length"))
+            gamma = discount(settings, (episode.length for episode in progress.episodes))
             order = Order(before, progress.updates, max_kl, rate, gamma, progress.usual_variance)
             update = trainer.update(order, stopwatch, signals.allowed)
             report, values, returns = update.report, update.values.astype(float), update.returns.astype(float)

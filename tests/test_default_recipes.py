@@ -1,6 +1,5 @@
 """What the default recipes add to plain ACKTR, each on a task with a known answer."""
 
-import math
 import shutil
 from pathlib import Path
 
@@ -42,10 +41,15 @@ def test_staggering_leaves_alone_what_ends_by_itself():
 
 
 @pytest.mark.parametrize(
-    ("length", "gamma"), [(math.nan, 0.99), (50, 0.99), (1000, 1 - 1 / 300), (10**6, 0.998)]
+    ("lengths", "gamma"), [([], 0.99), ([1000, 50], 0.99), ([1000, 2000], 1 - 1 / 300), ([10**6], 0.998)]
 )
-def test_the_horizon_follows_the_episodes(length, gamma):
-    assert discount(config.resolve("continuous", {"horizon_share": 0.3}), length) == pytest.approx(gamma)
+def test_the_horizon_follows_the_shortest_episode(lengths, gamma):
+    assert discount(config.resolve("continuous", {"horizon_share": 0.3}), lengths) == pytest.approx(gamma)
+
+
+def test_the_noise_stops_falling_at_its_floor():
+    agent = ACKTR(toy_envs.Echo, initial_log_std=-2.25, log_std_rate=3, num_envs=4).learn(3000)
+    assert agent._policy.log_std.numpy() == pytest.approx(-2.3)
 
 
 def test_the_critic_learns_the_value_under_the_raised_discount():
