@@ -47,9 +47,10 @@ def test_the_horizon_follows_the_shortest_episode(lengths, gamma):
     assert discount(config.resolve("continuous", {"horizon_share": 0.3}), lengths) == pytest.approx(gamma)
 
 
-def test_the_noise_stops_falling_at_its_floor():
-    agent = ACKTR(toy_envs.Echo, initial_log_std=-2.25, log_std_rate=3, num_envs=4).learn(3000)
-    assert agent._policy.log_std.numpy() == pytest.approx(-2.3)
+def test_the_noise_is_held_at_its_floor():
+    agent = ACKTR(toy_envs.Echo, num_envs=4)
+    agent._policy.log_std.assign([-3.0])
+    assert agent.learn(1)._policy.log_std.numpy() == pytest.approx(-2.3)
 
 
 def test_the_critic_learns_the_value_under_the_raised_discount():

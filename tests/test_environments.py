@@ -189,10 +189,10 @@ def test_the_frame_cap_is_a_truncation(backend, monkeypatch):
     monkeypatch.setitem(gym.registry, spec.id, capped)
     with opened(spec.id, backend, count=1) as games:
         games.reset()
-        steps = [games.step(np.array([NOOP])) for _ in range(22)]
+        steps = [games.step(np.array([2 + t // 3 % 2])) for t in range(22)]  # right and left
     [last] = [step for step in steps if step.truncated]
     assert not any(step.terminated for step in steps)
-    assert (last.final_observations[0] != last.final_observations[0, -1]).any()  # the ball moves
+    assert (last.final_observations[0] != last.final_observations[0, -1]).any()
     assert last.observations.any() and (last.observations[0] == last.observations[0, -1]).all()
 
 

@@ -8,12 +8,14 @@ from acktr import KfacOptimizer
 from acktr.distributions import Categorical
 
 RNG = np.random.default_rng(0)
-BATCH = tf.constant(RNG.normal(size=(12, 3)), tf.float32), tf.constant(RNG.integers(2, size=12))
+BATCH = tf.constant(RNG.normal(size=(12, 3))), tf.constant(RNG.integers(2, size=12))
 
 
 def problem(**options):
     keras.utils.set_random_seed(0)
-    model = keras.Sequential([keras.Input([3]), keras.layers.Dense(4, "tanh"), keras.layers.Dense(2)])
+    # In float32, the rounding of a measured KL would move the weights by more than is allowed below.
+    layers = keras.layers.Dense(4, "tanh", dtype="float64"), keras.layers.Dense(2, dtype="float64")
+    model = keras.Sequential([keras.Input([3], dtype="float64"), *layers])
 
     def loss_fn(x, y):
         prediction = Categorical(model(x))
@@ -56,4 +58,4 @@ def test_two_devices_give_the_step_of_one_on_the_joined_batch(split, in_function
         )
     for replica in range(2):
         copies = [strategy.experimental_local_results(v.value)[replica] for v in variables]
-        np.testing.assert_allclose(flat(copies), flat(expected), atol=1e-6)
+        np.testing.assert_allclose(flat(copies), flat(expected), atol=1e-9)
