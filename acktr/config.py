@@ -57,9 +57,9 @@ class Settings:
     env_timeout: float = _setting(600.0, "seconds that a worker may stay silent", above=0, most=1_000_000)
 
     gamma: float = _setting(0.99, "discount", least=0, most=1)
-    horizon_share: float = _setting(
+    horizon_scale: float = _setting(
         0.0,
-        "raise gamma until 1/(1−γ) is this share of the shortest recent episode; 0 if gamma is given",
+        "raise gamma until 1/(1−γ) is this times the rewards' deviation over their mean; 0 if gamma is given",
         least=0,
     )
     gae_lambda: float = _setting(0.95, "GAE's λ; 1 gives n-step returns", least=0, most=1)
@@ -78,6 +78,9 @@ class Settings:
         (64, 64), "of the actor or the shared trunk", least=1, most=16_384
     )
     activation: Activation = _setting("tanh", "of those layers")
+    conv_leak: float = _setting(
+        0.0, "the ReLUs' slope below zero, in a CNN other than IMPALA's", least=0, below=1
+    )
     recurrent: Literal["none", "lstm", "gru"] = _setting("none", "a cell with memory, after those layers")
     recurrent_size: int = _setting(32, "its units", least=1, most=1024)
     paper_inputs: bool = _setting(
@@ -98,6 +101,9 @@ class Settings:
     optimizer: Optimizer = _setting("kfac", "of the actor or the shared trunk")
     max_kl: float = _setting(0.03, "the bound on an update's KL at the start", above=0)
     max_kl_floor: float = _setting(0.05, "the share of max_kl that the bound falls to", above=0, most=1)
+    max_kl_per_action: float = _setting(
+        0.0, "lower max_kl to this for each continuous action; 0, for never, if max_kl is given", least=0
+    )
     usual_kl_share: float = _setting(
         0.0,
         "the share of the bound for advantages of the usual variance, and for others in proportion; "
@@ -185,7 +191,7 @@ NETWORKS: Mapping[str, tuple[tuple[int, ...], Activation]] = {  # the dense laye
     "impala_cnn": ((256,), "relu"),
 }
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
-_ADAPTED_BY = {"gamma": "horizon_share", "max_kl": "usual_kl_share"}
+_ADAPTS = {"horizon_scale": "gamma", "usual_kl_share": "max_kl", "max_kl_per_action": "max_kl"}
 _BEFORE_THEY_WERE_SETTINGS = {"stats_interval": 1, "decompose_every": 1}  # where the default differs
 ADJUSTABLE = frozenset(  # a resumed run may change these
     (
@@ -209,6 +215,7 @@ ARCHITECTURE = (  # what stored weights need in order to mean the same
         "paper_inputs",
         "normalize_observations",
         "center_images",
+        "conv_leak",
         "frame_stack",
     ),
 )
@@ -240,7 +247,7 @@ def resolve(preset: str, values: Mapping[str, Any]) -> Settings:
     sizes, activation = NETWORKS.get(network, ((), "relu"))
     layers: dict[str, Any] = {"hidden_sizes": sizes, "activation": activation}
     layers |= {f"critic_{name}": value for name, value in layers.items()}
-    literal = {adapter: 0 for name, adapter in _ADAPTED_BY.items() if name in values}
+    literal = {adapter: 0 for adapter, name in _ADAPTS.items() if name in values}
     is_own = network == PRESETS[preset].get("network", "mlp")  # a preset's layers are for its own network
     recipe = {**layers, **PRESETS[preset]} if is_own else {**PRESETS[preset], **layers}
     return Settings(**checked({**recipe, **literal, **values}))

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from acktr.common.observations import Part
+from acktr.config import Settings
 from acktr.errors import InputError, describe
 from acktr.images import Brightness, cells
 
@@ -114,18 +115,23 @@ class Layer:
         return lambda x: activation(matmul(x, kernel) + bias)
 
     def convolve(self, x: tf.Tensor, stride: int = 1, padding: str = "VALID") -> tf.Tensor:
-        y = tf.nn.bias_add(tf.nn.conv2d(x, self.kernel, stride, padding), self.bias)
-        return TENSORFLOW.activations[self._activation](y)
+        return tf.nn.bias_add(tf.nn.conv2d(x, self.kernel, stride, padding), self.bias)
 
-    def recall(self, x: tf.Tensor, stride: int, y: tf.Tensor) -> tf.Tensor:
-        """`convolve` with a ReLU, whose result y is known. Only the backward pass is computed."""
+    def rectify(self, x: tf.Tensor, stride: int, leak: float) -> tf.Tensor:
+        """`convolve`, and a ReLU with that slope below zero."""
+        y = self.convolve(x, stride)
+        return tf.nn.leaky_relu(y, leak) if leak else tf.nn.relu(y)
+
+    def recall(self, x: tf.Tensor, stride: int, leak: float, y: tf.Tensor) -> tf.Tensor:
+        """`rectify`, whose result y is known. Only the backward pass is computed."""
 
         @tf.custom_gradient
         def known(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, Any]:
             def backward(dy: tf.Tensor) -> list[tf.Tensor]:
                 # This forward pass is pruned from the graph.
                 unused = tf.nn.bias_add(tf.nn.conv2d(x, kernel, stride, "VALID"), bias)
-                return tf.gradients(unused, [x, kernel, bias], tf.raw_ops.ReluGrad(gradients=dy, features=y))
+                through = tf.raw_ops.LeakyReluGrad(gradients=dy, features=y, alpha=leak)
+                return tf.gradients(unused, [x, kernel, bias], through)
 
             return y, backward
 
@@ -142,16 +148,16 @@ class Convolutions:
     _SHAPES = ((2, 1), (4, 2), (3, 1))  # window, stride
     _FEWEST_CELLS = 9  # what they need; a smaller image is padded
 
-    def __init__(self, weights: Weights, name: str, brightness: Brightness, filters: Sequence[int]) -> None:
+    def __init__(
+        self, weights: Weights, name: str, brightness: Brightness, filters: Sequence[int], leak: float
+    ) -> None:
         before, height, width, after = brightness.part.picture
-        self._brightness = brightness
+        self._brightness, self._leak = brightness, leak
         self._padding = [max(self._FEWEST_CELLS - side // 4, 0) for side in (height, width)]
         sides, channels = np.array([height // 4, width // 4]) + self._padding, 16 * before * after
         self.layers = []
         for index, (count, (window, stride)) in enumerate(zip(filters, self._SHAPES, strict=False)):
-            self.layers.append(
-                Layer(weights, f"{name}/conv{index}", (window, window, channels, count), "relu")
-            )
+            self.layers.append(Layer(weights, f"{name}/conv{index}", (window, window, channels, count)))
             sides, channels = (sides - window) // stride + 1, count
         self.size = int(sides.prod()) * channels
 
@@ -164,8 +170,8 @@ class Convolutions:
         if any(self._padding):
             x = tf.pad(x, [[0, 0], *([0, extra] for extra in self._padding), [0, 0]])
         for layer, (_, stride) in zip(self.layers, self._SHAPES, strict=False):
-            known = activations.get(layer.name)
-            x = layer.convolve(x, stride) if known is None else layer.recall(x, stride, known)
+            known, leak = activations.get(layer.name), self._leak
+            x = layer.rectify(x, stride, leak) if known is None else layer.recall(x, stride, leak, known)
             activations[layer.name] = x
         return tf.reshape(x, [-1, self.size])
 
@@ -192,11 +198,13 @@ class Impala:
         return tf.nn.relu(tf.reshape(x, [-1, self.size]))
 
 
-def image_encoder(weights: Weights, name: str, brightness: Brightness, network: str) -> Convolutions | Impala:
-    if network == "impala_cnn":
+def image_encoder(
+    weights: Weights, name: str, brightness: Brightness, settings: Settings
+) -> Convolutions | Impala:
+    if settings.network == "impala_cnn":
         return Impala(weights, name, brightness)
     filters = {"paper_cnn": (32, 64, 32), "cnn": (32, 64, 64), "cnn_small": (8, 16)}
-    return Convolutions(weights, name, brightness, filters[network])
+    return Convolutions(weights, name, brightness, filters[settings.network], settings.conv_leak)
 
 
 class KerasTrunk:

@@ -67,7 +67,7 @@ class Trunk:
         self._keras = KerasTrunk(weights, role, parts, function) if function else None
         self.encoders = {
             index: image_encoder(
-                weights, f"{role}/{part.name}", centred.get(part.name) or Brightness(part), settings.network
+                weights, f"{role}/{part.name}", centred.get(part.name) or Brightness(part), settings
             )
             for index, part in enumerate(parts)
             if part.white and settings.network != "mlp" and not function

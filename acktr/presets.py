@@ -7,11 +7,12 @@ __all__: list[str] = []
 
 _CONTINUOUS = {
     "stagger_episodes": True,
-    "horizon_share": 0.35,
+    "horizon_scale": 400.0,
     "gae_lambda": 0.8,
     "initial_log_std": -1.0,
     "min_log_std": -2.3,
     "max_kl": 0.16,
+    "max_kl_per_action": 0.027,
     "max_kl_floor": 0.02,
     "usual_kl_share": 0.25,
     "overshoot_coef": 0.3,
@@ -47,7 +48,8 @@ _IMAGES = {
 # Bolder. On scenes with only a few different images, such light damping lets the value diverge.
 _TUNED_FOR_ATARI = {
     "max_kl": 0.004,
-    "max_kl_floor": 0.5,
+    "max_kl_floor": 0.1,
+    "conv_leak": 0.1,
     "conv_rate": 2.0,
     "head_rate": 6.0,
     "value_coef": 1.0,

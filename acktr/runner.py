@@ -14,6 +14,7 @@ from acktr.common.returns import generalized_advantages
 from acktr.common.stopwatch import Stopwatch
 from acktr.common.vector import Environments, Step, checked, require_finite
 from acktr.config import Settings
+from acktr.schedules import critic_lambda
 from acktr.team import ALONE, Team
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Rollout(NamedTuple):
     advantages: np.ndarray
     reassess: Callable[[], np.ndarray]  # the advantages under the critic's latest weights
     returns: np.ndarray
+    rewards: np.ndarray  # before any normalising
     valid: np.ndarray  # false where a step only reset its environment
     state: np.ndarray  # [environments, state_size]: the memory before the first step
     episodes: list[Episode]
@@ -100,7 +102,7 @@ class Runner:
             outputs = np.concatenate([move.seen.outputs for move in moves])
             values, further = np.concatenate([move.seen.values for move in moves]), []
 
-        rewards = settings.reward_scale * (np.sign(rewards) if settings.clip_rewards else rewards)
+        rewards = earned = settings.reward_scale * (np.sign(rewards) if settings.clip_rewards else rewards)
         if settings.normalize_rewards:
             rewards = self._scale_rewards(rewards, ended, gamma, self._team)
         next_values = self._next_values(moves, terminal, truncated & ~terminal)
@@ -114,7 +116,7 @@ class Runner:
             policy.refresh()
             return estimate(policy.behaviour().forward(inputs, states).values)
 
-        advantages = estimate(values)
+        advantages, reach = estimate(values), critic_lambda(settings, gamma)
         return Rollout(
             observations=observations,
             inputs=inputs + further,
@@ -125,7 +127,8 @@ class Runner:
             values=values,
             advantages=advantages,
             reassess=reassess,
-            returns=values + (estimate(values, 1) if settings.critic_targets == "returns" else advantages),
+            returns=values + (advantages if reach == settings.gae_lambda else estimate(values, reach)),
+            rewards=earned.ravel(),
             valid=~idle.ravel(),
             state=moves[0].state,
             episodes=[episode for move in moves for episode in self._tracker.record(move.step)],

@@ -15,9 +15,12 @@ _RATES: Mapping[str, Callable[[float], float]] = {  # of the share of the budget
     "double_linear_con": lambda left: max(2 * left - 1, 0.125),
     "double_middle_drop": lambda left: left if left >= 0.75 else 0.075 if left >= 0.25 else 0.125,
 }
-_LONGEST_HORIZON = 500  # steps, which horizon_share does not go beyond
-_VARIANCE_MEMORY = 50  # updates
-_LEAST_KL_SHARE = 0.01  # far below it, rounding would decide a measured KL
+_LONGEST_HORIZON = 1000  # steps, which horizon_scale does not go beyond
+_MEMORY = 50  # updates, of the moving averages
+_LEAST_KL_SHARE = 0.002  # far below it, rounding would decide a measured KL
+_CALM_VARIANCE = (
+    1e-4  # of advantages from normalised rewards; below it, little but the critic's error is left
+)
 
 
 class Stream(enum.IntEnum):
@@ -43,18 +46,33 @@ def kl_share(settings: Settings, variance: float, usual: float) -> float:
     """
     if not (settings.usual_kl_share and usual):
         return settings.usual_kl_share or 1
+    usual += _CALM_VARIANCE if settings.normalize_rewards else 0
     return min(max(settings.usual_kl_share * variance / usual, _LEAST_KL_SHARE), 1)
 
 
-def usual_variance(usual: float, variance: float, updates: int) -> float:
-    """The moving average of the advantages' variance, after one more batch."""
-    return usual + (variance - usual) / (min(updates + 1, _VARIANCE_MEMORY) if usual else 1)
+def moving_average(average: float, value: float, updates: int) -> float:
+    """After one more batch. An average of 0 counts as unknown."""
+    return average + (value - average) / (min(updates + 1, _MEMORY) if average else 1)
 
 
-def discount(settings: Settings, episode_lengths: Iterable[int]) -> float:
-    """The horizon grows once all recent episodes are long."""
-    horizon = min(settings.horizon_share * min(episode_lengths, default=0), _LONGEST_HORIZON)
+def discount(settings: Settings, mean: float, square: float, episode_lengths: Iterable[int]) -> float:
+    """From the rewards' mean and mean square. Where they mostly cancel, a short horizon would mislead.
+
+    It does not outgrow the shortest episode: a robot that can fall would settle for a slow, safe gait.
+    """
+    deviation = math.sqrt(max(square - mean**2, 0))
+    wanted = settings.horizon_scale * deviation / abs(mean) if mean else 0
+    horizon = min(wanted, _LONGEST_HORIZON, *episode_lengths)
     return max(settings.gamma, 1 - 1 / horizon) if horizon else settings.gamma
+
+
+def critic_lambda(settings: Settings, gamma: float) -> float:
+    """The λ of the critic's targets. Under a raised discount they reach further by the same factor."""
+    if settings.critic_targets == "returns":
+        return 1
+    if gamma <= settings.gamma:
+        return settings.gae_lambda
+    return 1 - (1 - settings.gae_lambda) * (1 - gamma) / (1 - settings.gamma)
 
 
 def learning_rate(settings: Settings, steps: int) -> float:

@@ -1,5 +1,6 @@
 """The training loop. `python -m acktr.train` is `acktr train`."""
 
+import functools
 import math
 import sys
 import time
@@ -16,8 +17,8 @@ from acktr.config import Settings
 from acktr.errors import TrainingError
 from acktr.runs.metrics import Metrics, Progress
 from acktr.runs.signals import Signals
-from acktr.schedules import discount, kl_bound, learning_rate, rate_change, usual_variance
-from acktr.updates import Order, Trainer
+from acktr.schedules import discount, kl_bound, learning_rate, moving_average, rate_change
+from acktr.updates import Order, Trainer, Update
 
 __all__: list[str] = []
 
@@ -40,16 +41,15 @@ def train(
             stopwatch.lap("other")
             before = progress.steps
             max_kl, rate = kl_bound(settings, before), learning_rate(settings, before) * progress.rate_factor
-            gamma = discount(settings, (episode.length for episode in progress.episodes))
+            lengths = (episode.length for episode in progress.episodes)
+            gamma = discount(settings, progress.reward_mean, progress.reward_square, lengths)
             order = Order(before, progress.updates, max_kl, rate, gamma, progress.usual_variance)
             update = trainer.update(order, stopwatch, signals.allowed)
             report, values, returns = update.report, update.values.astype(float), update.returns.astype(float)
             stopwatch.warmed_up()
 
             if not report.skipped:
-                progress.usual_variance = usual_variance(
-                    order.usual_variance, report.advantage_variance, order.updates
-                )
+                _average_in(progress, update)
             progress.steps += len(values)
             progress.updates += 1
             progress.rate_factor *= 1 if report.skipped else rate_change(settings, rate, report.kl)
@@ -92,6 +92,14 @@ def train(
                     f"{report.skipped}. The largest observation was {update.largest_observation:.3g}, "
                     f"and the largest return {np.abs(returns).max():.3g}."
                 )
+
+
+def _average_in(progress: Progress, update: Update) -> None:
+    average = functools.partial(moving_average, updates=progress.updates)
+    progress.usual_variance = average(progress.usual_variance, update.report.advantage_variance)
+    if (rewards := update.rewards).size:
+        progress.reward_mean = average(progress.reward_mean, float(rewards.sum()) / rewards.size)
+        progress.reward_square = average(progress.reward_square, float(rewards @ rewards) / rewards.size)
 
 
 if __name__ == "__main__":

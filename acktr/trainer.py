@@ -68,6 +68,7 @@ class LocalTrainer:
             [e._replace(environment=e.environment + self._first_environment) for e in rollout.episodes],
             rollout.values[rollout.valid],
             rollout.returns[rollout.valid],
+            rollout.rewards[rollout.valid],
             float(np.abs(rollout.observations).max()) if report.skipped else math.nan,
         )
 

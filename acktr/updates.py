@@ -38,18 +38,20 @@ class Update(NamedTuple):
     episodes: list[Episode]
     values: np.ndarray  # one for each transition
     returns: np.ndarray
+    rewards: np.ndarray
     largest_observation: float  # looked for only if the update was skipped
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         """The whole batch's, from those of its parts."""
-        reports, episodes, values, returns, largest = zip(*parts, strict=True)
+        reports, episodes, values, returns, rewards, largest = zip(*parts, strict=True)
         figures = np.average([report[:-1] for report in reports], axis=0, weights=list(map(len, values)))
         return cls(
             UpdateReport._make([*figures.tolist(), reports[0].skipped]),
             [episode for own in episodes for episode in own],
             np.concatenate(values),
             np.concatenate(returns),
+            np.concatenate(rewards),
             max(largest),
         )
 

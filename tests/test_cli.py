@@ -82,7 +82,7 @@ def test_flags_override_the_config_file_and_that_the_preset(monkeypatch):
         == 0
     )
     chosen = {"steps": 1_000_000, "gamma": 0.5, "seed": 2, "measure_kl": False, "hidden_sizes": (8, 4)}
-    assert seen == [config.Settings(**config.PRESETS["continuous"] | chosen | {"horizon_share": 0})]
+    assert seen == [config.Settings(**config.PRESETS["continuous"] | chosen | {"horizon_scale": 0})]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from acktr.cli import main
 from acktr.common.stopwatch import Stopwatch
 from acktr.learner import Learner
 from acktr.losses import Batch, Losses
-from acktr.schedules import discount, usual_variance
+from acktr.schedules import critic_lambda, discount, kl_share, moving_average
 from acktr.updates import Order
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -41,10 +41,35 @@ def test_staggering_leaves_alone_what_ends_by_itself():
 
 
 @pytest.mark.parametrize(
-    ("lengths", "gamma"), [([], 0.99), ([1000, 50], 0.99), ([1000, 2000], 1 - 1 / 300), ([10**6], 0.998)]
+    ("mean", "deviation", "lengths", "horizon"),
+    [
+        (0, 0, [], 100),
+        (5, 1, [1000], 100),
+        (-2, 1, [1000], 200),
+        (0.01, 1, [], 1000),
+        (0.01, 1, [300, 10**6], 300),
+        (0.01, 1, [20, 1000], 100),
+    ],
 )
-def test_the_horizon_follows_the_shortest_episode(lengths, gamma):
-    assert discount(config.resolve("continuous", {"horizon_share": 0.3}), lengths) == pytest.approx(gamma)
+def test_the_horizon_grows_where_rewards_cancel_but_not_past_an_episode(mean, deviation, lengths, horizon):
+    gamma = discount(config.resolve("continuous", {}), mean, mean**2 + deviation**2, lengths)
+    assert 1 / (1 - gamma) == pytest.approx(horizon)
+
+
+@pytest.mark.parametrize(("given", "gamma", "reach"), [(0.99, 0.99, 5), (0.99, 0.999, 50), (1, 1, 5)])
+def test_the_critics_targets_reach_further_with_the_horizon(given, gamma, reach):
+    assert 1 / (1 - critic_lambda(config.resolve("continuous", {"gamma": given}), gamma)) == pytest.approx(
+        reach
+    )
+
+
+@pytest.mark.parametrize(("actions", "bound"), [(1, 0.027), (3, 0.081), (17, 0.16)])
+def test_few_actions_get_a_smaller_bound_which_a_saved_agent_keeps(actions, bound):
+    class Wide(toy_envs.Counter):
+        action_space = gym.spaces.Box(-1, 1, (actions,))
+
+    ACKTR(Wide).save("agent.zip")
+    assert ACKTR.load("agent.zip", env=Wide).settings.max_kl == pytest.approx(bound)
 
 
 def test_the_noise_is_held_at_its_floor():
@@ -54,16 +79,21 @@ def test_the_noise_is_held_at_its_floor():
 
 
 def test_the_critic_learns_the_value_under_the_raised_discount():
-    options = {**PLAIN, "horizon_share": 0.5, "num_envs": 2, "rollout_steps": 8, "critic_hidden_sizes": ()}
-    agent = ACKTR(limited(8), **options, critic_max_kl=1).learn(1600)
+    class Uneven(toy_envs.Counter):  # a mean of 3 and a deviation of 1
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, reward + self.np_random.choice([-1, 1]), *rest
+
+    options = {**PLAIN, "horizon_scale": 12, "num_envs": 8, "rollout_steps": 32, "critic_hidden_sizes": ()}
+    agent = ACKTR(lambda: gym.wrappers.TimeLimit(Uneven(-1), 8), **options, critic_max_kl=1).learn(256 * 60)
     values = agent._policy.behaviour().forward([np.float32([[0], [5]])], np.zeros((2, 0))).values
-    np.testing.assert_allclose(values, 3 * 4, rtol=0.02)  # with gamma itself it would be 3 * 2
+    np.testing.assert_allclose(values, 3 * 4, rtol=0.05)  # with gamma itself it would be 3 * 2
 
 
 def test_a_given_gamma_or_max_kl_is_taken_as_it_stands():
     own, given = (config.resolve("continuous", v) for v in ({}, {"gamma": 0.9, "max_kl": 0.01}))
-    assert own.horizon_share and own.usual_kl_share
-    assert (given.horizon_share, given.usual_kl_share) == (0, 0)
+    assert own.horizon_scale and own.usual_kl_share and own.max_kl_per_action
+    assert (given.horizon_scale, given.usual_kl_share, given.max_kl_per_action) == (0, 0, 0)
 
 
 def test_the_presets_critic_is_for_its_own_network():
@@ -80,12 +110,18 @@ def test_a_batchs_kl_follows_the_variance_of_its_advantages_up_to_the_bound(time
     assert report.kl == pytest.approx(0.02 * share, rel=0.1)
 
 
-def test_the_usual_variance_starts_as_a_plain_mean():
-    usual = 0
-    for update, variance in enumerate([1, 2, 6]):
-        usual = usual_variance(usual, variance, update)
-    assert usual == 3
-    assert usual_variance(3, 53, 10**6) == 4
+def test_a_solved_task_gets_small_steps_however_usual_its_variance():
+    normalised, raw = (config.resolve("continuous", {"normalize_rewards": on}) for on in (True, False))
+    assert kl_share(normalised, 1e-5, 1e-5) == pytest.approx(0.25 / 11)
+    assert kl_share(raw, 1e-5, 1e-5) == pytest.approx(0.25)  # their unit is unknown
+
+
+def test_a_moving_average_starts_as_a_plain_mean():
+    average = 0
+    for update, value in enumerate([1, 2, 6]):
+        average = moving_average(average, value, update)
+    assert average == 3
+    assert moving_average(3, 53, 10**6) == 4
 
 
 @pytest.mark.parametrize("options", [{}, {"recurrent": "gru"}, {"paper_inputs": True}], ids=str)
@@ -127,6 +163,22 @@ def test_centred_images_lose_their_background_and_keep_it_in_every_file():
     actions = agent.predict(images)
     assert len(set(actions)) == 2
     np.testing.assert_array_equal(tf.saved_model.load("model")(images)["action"], actions)
+
+
+@pytest.mark.parametrize("leak", [0, 0.1])
+def test_a_leak_lets_the_gradient_through_a_silent_convolution(leak):
+    options = {"rollout_steps": 8, "network": "cnn_small", "conv_leak": leak}
+    runner, policy = runner_for(toy_envs.Sides, "images", count=4, **options)
+    bias = policy.variables["actor/observation/conv1/bias"]
+    bias.assign(bias - 20)
+    rollout = collect(runner)
+    batch = Batch.of(rollout, runner._settings, False)
+    actor = Learner(policy, runner._settings, False, 0, {})._actor
+    recalled, computed = (tf.function(actor.gradients)(batch, kept)[0] for kept in (rollout.activations, ()))
+    assert rollout.activations
+    assert np.any(computed[0]) == bool(leak)
+    for found, truth in zip(recalled, computed, strict=True):
+        np.testing.assert_allclose(found, truth, rtol=1e-3, atol=1e-5)
 
 
 def test_a_layers_rate_multiplies_its_step():

@@ -24,6 +24,8 @@ class Progress:
     budget: int = 0  # the total that the last update's schedules followed
     rate_factor: float = 1.0  # what `target_kl` has made of the learning rate
     usual_variance: float = 0.0  # of the advantages, for `usual_kl_share`
+    reward_mean: float = 0.0  # these two are for `horizon_scale`
+    reward_square: float = 0.0
     episodes: deque[Episode] = field(default_factory=lambda: deque(maxlen=RECENT_EPISODES))
 
     def copy(self) -> "Progress":
