@@ -183,6 +183,7 @@ class ACKTR:
                 trainer,
                 self._settings,
                 self._progress,
+                len(task.actions.low),
                 self._evaluate_now,
                 signals,
                 self._stopwatch,
@@ -332,7 +333,8 @@ class ACKTR:
             and settings.max_kl_floor < 1
             and settings.optimizer == "kfac"
         ):
-            print(f"The budget has grown, so the KL bound is now {kl_bound(settings, self.steps):.4g}.")
+            bound = kl_bound(settings, self.steps, len(self._policy.actions.low))
+            print(f"The budget has grown, so the KL bound is now {bound:.4g}.")
         if folder:
             print(f"Run folder: {folder.path}", flush=True)
 

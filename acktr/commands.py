@@ -51,7 +51,7 @@ def train(
     elif env := other_env or env:
         if out:
             RunFolder(out).require_unused()
-        agent = ACKTR(env, init_from=init_from, **given)
+        agent = ACKTR(env, init_from=init_from, **(given | config.unadapted(flags)))
     elif resume:
         raise InputError(
             f"{out} holds no checkpoint. To start a run there if there is none, name its environment."

@@ -247,10 +247,14 @@ def resolve(preset: str, values: Mapping[str, Any]) -> Settings:
     sizes, activation = NETWORKS.get(network, ((), "relu"))
     layers: dict[str, Any] = {"hidden_sizes": sizes, "activation": activation}
     layers |= {f"critic_{name}": value for name, value in layers.items()}
-    literal = {adapter: 0 for adapter, name in _ADAPTS.items() if name in values}
     is_own = network == PRESETS[preset].get("network", "mlp")  # a preset's layers are for its own network
     recipe = {**layers, **PRESETS[preset]} if is_own else {**PRESETS[preset], **layers}
-    return Settings(**checked({**recipe, **literal, **values}))
+    return Settings(**checked({**recipe, **unadapted(values), **values}))
+
+
+def unadapted(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns off whatever would adapt one of these values, unless it is among them."""
+    return {adapter: 0 for adapter, name in _ADAPTS.items() if name in values and adapter not in values}
 
 
 def completed(stored: Mapping[str, Any]) -> dict[str, Any]:

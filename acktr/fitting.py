@@ -148,7 +148,7 @@ def settings_for(task: Task, preset: str | None, given: Mapping[str, Any]) -> Se
 
 
 def fit(task: Task, settings: Settings, given: Mapping[str, Any]) -> Settings:
-    """Checks the settings against the environment, and adapts them to its actions and its number."""
+    """Checks the settings against the environment, and takes over the number that the user has built."""
     task.choose_backend(settings.backend)
     if settings.network in config.NETWORKS and settings.network != "mlp" and not task.observations.has_image:
         raise InputError(
@@ -191,9 +191,6 @@ def fit(task: Task, settings: Settings, given: Mapping[str, Any]) -> Settings:
         raise InputError(
             f"A rollout would take {size / 2**30:,.1f} GiB; the limit is 4. Lower num_envs or rollout_steps."
         )
-    if settings.max_kl_per_action and not task.actions.classes:
-        bound = min(settings.max_kl, settings.max_kl_per_action * task.actions.size)
-        settings = dataclasses.replace(settings, max_kl=bound)
     return dataclasses.replace(settings, num_envs=count, rollout_steps=length)
 
 

@@ -94,7 +94,10 @@ class Weights:
 
 
 class Layer:
-    """A dense layer, or with a kernel of rank 4 a convolution. Its bias starts at zero."""
+    """A dense layer, or with a kernel of rank 4 a convolution. Its bias starts at zero.
+
+    `activation` is the dense layer's.
+    """
 
     def __init__(
         self,

@@ -2,11 +2,14 @@
 
 import enum
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
 from acktr.config import Settings
+
+__all__: list[str] = []
 
 _RATES: Mapping[str, Callable[[float], float]] = {  # of the share of the budget that is left
     "constant": lambda left: 1,
@@ -31,11 +34,12 @@ def seeds(settings: Settings, stream: Stream, counter: int = 0) -> np.random.See
     return np.random.SeedSequence(settings.seed, spawn_key=(int(stream), counter))
 
 
-def kl_bound(settings: Settings, steps: int) -> float:
+def kl_bound(settings: Settings, steps: int, continuous_actions: int = 0) -> float:
     """Falls linearly towards zero at the end of the budget, but not below its floor."""
     if settings.optimizer != "kfac":
         return math.nan
-    return settings.max_kl * max(1 - steps / settings.steps, settings.max_kl_floor)
+    first = min(settings.max_kl, settings.max_kl_per_action * continuous_actions or math.inf)
+    return first * max(1 - steps / settings.steps, settings.max_kl_floor)
 
 
 def kl_share(settings: Settings, variance: float, usual: float) -> float:
@@ -61,7 +65,7 @@ def discount(settings: Settings, mean: float, square: float, episode_lengths: It
     It does not outgrow the shortest episode: a robot that can fall would settle for a slow, safe gait.
     """
     deviation = math.sqrt(max(square - mean**2, 0))
-    wanted = settings.horizon_scale * deviation / abs(mean) if mean else 0
+    wanted = settings.horizon_scale * deviation / max(abs(mean), sys.float_info.min)
     horizon = min(wanted, _LONGEST_HORIZON, *episode_lengths)
     return max(settings.gamma, 1 - 1 / horizon) if horizon else settings.gamma
 

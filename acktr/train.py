@@ -29,6 +29,7 @@ def train(
     trainer: Trainer,
     settings: Settings,
     progress: Progress,
+    continuous_actions: int,
     evaluate: Callable[[], float],
     signals: Signals,
     stopwatch: Stopwatch,
@@ -40,7 +41,8 @@ def train(
         while progress.steps < settings.steps:
             stopwatch.lap("other")
             before = progress.steps
-            max_kl, rate = kl_bound(settings, before), learning_rate(settings, before) * progress.rate_factor
+            max_kl = kl_bound(settings, before, continuous_actions)
+            rate = learning_rate(settings, before) * progress.rate_factor
             lengths = (episode.length for episode in progress.episodes)
             gamma = discount(settings, progress.reward_mean, progress.reward_square, lengths)
             order = Order(before, progress.updates, max_kl, rate, gamma, progress.usual_variance)

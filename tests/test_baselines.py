@@ -3,6 +3,7 @@
 import inspect
 import json
 import pickle
+import types
 import zipfile
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from run_helpers import column
 from acktr import ACKTR, compat, config
 from acktr.cli import main
 from acktr.errors import InputError
+from acktr.runs import stable_baselines
 from acktr.schedules import learning_rate
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -179,6 +181,13 @@ def test_an_imported_cnn_takes_the_environments_layout():
     env.action_space = spaces.Discrete(4)
     actions = ACKTR.load(SAVED / "cnn.zip", env).predict(expected["observations"].transpose(0, 3, 1, 2))
     np.testing.assert_array_equal(actions, expected["actions"])
+
+
+def test_an_imported_atari_cnn_keeps_its_plain_inputs_and_relus():
+    stored = ACKTR.load(SAVED / "cnn.zip")._stored
+    game = types.SimpleNamespace(is_atari=True, observations=stored.observations, actions=stored.actions)
+    settings = stable_baselines.read(SAVED / "cnn.zip", game).settings
+    assert (settings.clip_rewards, settings.center_images, settings.conv_leak) == (True, False, 0)
 
 
 def test_a_stable_baselines_policy_that_cannot_be_rebuilt_is_refused():

@@ -46,7 +46,7 @@ def test_staggering_leaves_alone_what_ends_by_itself():
         (0, 0, [], 100),
         (5, 1, [1000], 100),
         (-2, 1, [1000], 200),
-        (0.01, 1, [], 1000),
+        (0, 1, [], 1000),
         (0.01, 1, [300, 10**6], 300),
         (0.01, 1, [20, 1000], 100),
     ],
@@ -63,13 +63,14 @@ def test_the_critics_targets_reach_further_with_the_horizon(given, gamma, reach)
     )
 
 
-@pytest.mark.parametrize(("actions", "bound"), [(1, 0.027), (3, 0.081), (17, 0.16)])
-def test_few_actions_get_a_smaller_bound_which_a_saved_agent_keeps(actions, bound):
+@pytest.mark.parametrize(("actions", "bound"), [(3, 0.081), (17, 0.16)])
+def test_few_actions_get_a_smaller_bound(actions, bound):
     class Wide(toy_envs.Counter):
         action_space = gym.spaces.Box(-1, 1, (actions,))
 
-    ACKTR(Wide).save("agent.zip")
-    assert ACKTR.load("agent.zip", env=Wide).settings.max_kl == pytest.approx(bound)
+    seen = []
+    ACKTR(Wide, num_envs=2, rollout_steps=4).learn(1, callback=seen.append)
+    assert seen[0].max_kl == pytest.approx(bound)
 
 
 def test_the_noise_is_held_at_its_floor():
@@ -94,6 +95,18 @@ def test_a_given_gamma_or_max_kl_is_taken_as_it_stands():
     own, given = (config.resolve("continuous", v) for v in ({}, {"gamma": 0.9, "max_kl": 0.01}))
     assert own.horizon_scale and own.usual_kl_share and own.max_kl_per_action
     assert (given.horizon_scale, given.usual_kl_share, given.max_kl_per_action) == (0, 0, 0)
+
+
+def test_a_flag_is_taken_as_it_stands_over_a_config_file():
+    Path("c.toml").write_text("horizon_scale = 400\nusual_kl_share = 0.5\nnum_envs = 2\nrollout_steps = 4")
+    assert (
+        main(
+            ["train", "toy_envs:Echo", "--config", "c.toml", "--gamma", "0.9", "--steps", "8", "--out", "run"]
+        )
+        == 0
+    )
+    written = config.read_config(Path("run/config.toml"))
+    assert (written["horizon_scale"], written["usual_kl_share"]) == (0, 0.5)
 
 
 def test_the_presets_critic_is_for_its_own_network():

@@ -100,7 +100,7 @@ def test_images_are_recognised_in_any_layout(space, picture):
 def test_the_first_convolution_is_eight_by_eight_with_stride_four(shape, order):
     [part], rng = Observations.of(spaces.Box(0, 255, shape, np.uint8)).parts, np.random.default_rng(0)
     trunk, images = (
-        Convolutions(Weights(rng), "trunk", Brightness(part), [5]),
+        Convolutions(Weights(rng), "trunk", Brightness(part), [5], leak=0),
         rng.integers(256, size=(2, *shape), dtype=np.uint8),
     )
     plain = np.float32(images.transpose(order) / 255)

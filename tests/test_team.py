@@ -120,6 +120,7 @@ def test_factors_travel_only_to_be_decomposed_and_observations_never():
     ("env", "settings", "needed"),
     [
         ("Pendulum-v1", {"env_kwargs": {"g": 3.0}, "wrappers": ["ClipAction"]}, False),
+        ("FrozenLake-v1", {"env_kwargs": {"desc": ["SF", "FG"], "map_name": [(__file__,)]}}, True),
         ("toy_envs:Counter", {}, True),
         (functools.partial(toy_envs.Counter), {}, True),
         ("CartPole-v1", {"network": "toy_envs:keras_trunk"}, True),

@@ -86,7 +86,9 @@ def _join(address: str, project: str | None) -> None:
 
 def _upload(project: Path) -> dict[str, Any]:
     """A runtime environment with that folder, in which the same subfolders are searched for modules."""
-    searched = (Path(entry).resolve() for entry in sys.path if not entry.startswith(sys.prefix))
+    searched, packages = (Path(entry).resolve() for entry in sys.path), Path(sys.prefix).resolve()
+    if packages.is_relative_to(project):  # the nodes have their own
+        searched = (path for path in searched if not path.is_relative_to(packages))
     within = [str(path.relative_to(project)) for path in searched if project in path.parents]
     variables = {"PYTHONPATH": os.pathsep.join([*within, "${PYTHONPATH}"])}
     return {"working_dir": str(project), "excludes": _NOT_UPLOADED, "env_vars": variables}

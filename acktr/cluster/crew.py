@@ -127,7 +127,7 @@ class Crew:
 
     def _attempt(self, order: Order, interruptible: Interruptible) -> list[Answer]:
         assert self._connection
-        settings, roster = self._settings, self._roster
+        settings, roster, tracing = self._settings, self._roster, START_SECONDS
         if roster is None:
             roster = self._roster = Roster(
                 self._connection, settings.workers, settings.device, settings.env_timeout
@@ -136,8 +136,10 @@ class Crew:
             self._brief(roster, order.steps, interruptible)
         elif time.monotonic() > self._next_admission and roster.admit():
             self._brief(roster, order.steps, interruptible)
+        else:
+            tracing = 0
         calls = [member.update.remote(order) for member in roster.members]
-        return roster.gather(calls, interruptible, 0 if self._has_learned else START_SECONDS)
+        return roster.gather(calls, interruptible, tracing)
 
     def _brief(self, roster: Roster, steps: int, interruptible: Interruptible) -> None:
         members, wanted = roster.members, self._settings.workers

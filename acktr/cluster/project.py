@@ -11,16 +11,20 @@ from acktr.common.task import Task
 
 
 def needs_project(task: Task, settings: config.Settings) -> bool:
-    paths = (settings.network, *(imports.parse_call(wrapper)[0] for wrapper in settings.wrappers))
+    wrappers = [imports.parse_call(wrapper) for wrapper in settings.wrappers]
+    paths = (settings.network, *(path for path, *_ in wrappers))
+    arguments = [config.arguments_in(settings.env_kwargs), *(own for _, *own in wrappers)]
     modules = {path.partition(":")[0] for path in paths if ":" in path} - {"acktr.wrappers"}
     return (
         not task.is_installed
         or settings.network == config.UNNAMED_NETWORK
         or not all(map(imports.is_installed_module, modules))
-        or _names_a_file(settings.env_kwargs, task.origin.folder)
+        or _names_a_file(arguments, task.origin.folder)
     )
 
 
-def _names_a_file(arguments: Mapping[str, Any], folder: str | None) -> bool:
-    paths = (Path(folder or "", value) for value in arguments.values() if isinstance(value, str) and value)
-    return any(map(os.path.exists, paths))  # `Path.exists` raises for a long text
+def _names_a_file(value: Any, folder: str | None) -> bool:
+    if isinstance(value, str):
+        return bool(value) and os.path.exists(Path(folder or "", value))  # noqa: PTH110 (Path raises for a long text)
+    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return any(_names_a_file(part, folder) for part in parts)

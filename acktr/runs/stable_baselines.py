@@ -93,9 +93,11 @@ def _convert(data: dict[str, Any], stored: dict[str, np.ndarray], task: Task | N
     activation = "relu" if is_cnn else _activation(options.get("act_fun", "<function tanh"))
     chosen = {"network": "cnn" if is_cnn else "mlp", "shared_trunk": shared, "gamma": data["gamma"]}
     chosen |= {"hidden_sizes": sizes["actor"], "critic_hidden_sizes": sizes["critic"]}
-    chosen |= {"activation": activation, "critic_activation": activation}
+    chosen |= {"activation": activation, "critic_activation": activation, "conv_leak": 0}
     chosen |= {"normalize_observations": False, "center_images": False, "normalize_rewards": False}
-    preset = "continuous" if not is_cnn else "atari" if task and task.is_atari else "images"
+    preset = "discrete" if actions.classes else "continuous"
+    if is_cnn:
+        preset = "atari" if task and task.is_atari else "images"
     return Snapshot(config.resolve(preset, chosen), observations, actions, arrays)
 
 
