@@ -47,13 +47,13 @@ _IMAGES = {
 }
 # Bolder. On scenes with only a few different images, such light damping lets the value diverge.
 _TUNED_FOR_ATARI = {
-    "max_kl": 0.004,
+    "max_kl": 0.005,
     "max_kl_floor": 0.1,
-    "conv_leak": 0.1,
+    "conv_leak": 0.05,
     "conv_rate": 2.0,
-    "head_rate": 6.0,
+    "head_rate": 3.0,
     "value_coef": 1.0,
-    "damping": 3e-4,
+    "damping": 0.002,
     "factored_damping": True,
 }
 _ATARI = {"steps": 10_000_000, "normalize_rewards": False, "clip_rewards": True, "episodic_life": True}
