@@ -139,3 +139,15 @@ def test_workers_that_cannot_work_are_refused(elsewhere, capsys):
         ACKTR("CartPole-v1", workers=3, num_envs=2)
     with pytest.raises(InputError, match="make their own environments"):
         ACKTR(toy_envs.Counter(), workers=2)
+
+
+def test_a_letter_is_cut_into_pages_that_ray_sends_with_the_call():
+    from ray import _config as limits
+
+    from acktr.cluster.member import pages
+
+    small, large = (np.random.default_rng(0).bytes(size) for size in (9_600_000, 9_600_001))
+    assert b"".join(pages(small)) == small
+    assert max(map(len, pages(small))) + 100 < limits.max_direct_call_object_size()
+    assert len(small) < limits.task_rpc_inlined_bytes_limit()
+    assert pages(large) == [large]

@@ -18,6 +18,15 @@ from acktr.common.stopwatch import Stopwatch
 from acktr.runs.snapshot import Snapshot
 from acktr.updates import Order, Update
 
+_PAGE_BYTES, _MOST_PAGES = 96_000, 100  # Ray sends arguments of up to 100 KiB, 10 MiB in all, with the call
+
+
+def pages(letter: bytes) -> list[bytes]:
+    """Pieces that travel with the call. Fetching one from another node's object store takes much longer."""
+    if len(letter) > _PAGE_BYTES * _MOST_PAGES:
+        return [letter]
+    return [letter[start : start + _PAGE_BYTES] for start in range(0, len(letter), _PAGE_BYTES)]
+
 
 class Answer(NamedTuple):
     update: Update
@@ -48,7 +57,7 @@ class Member:
         from acktr.trainer import LocalTrainer
 
         def send(to: int, label: Label, value: Any) -> None:
-            members[to].deliver.remote(label, pickle.dumps(value))  # quicker than Ray's own packing
+            members[to].deliver.remote(label, *pages(pickle.dumps(value)))  # quicker than Ray's own packing
 
         task, network = origin.unpack(recipe)
         self._team = Exchange(rank, len(members), settings.num_envs, self._mailbox, send)
@@ -72,8 +81,8 @@ class Member:
             self._trainer.close()
 
     @ray.method(concurrency_group="mail", max_task_retries=3, num_returns=0)
-    def deliver(self, label: Label, letter: bytes) -> None:
-        self._mailbox.put(label, pickle.loads(letter))
+    def deliver(self, label: Label, *letter: bytes) -> None:
+        self._mailbox.put(label, pickle.loads(b"".join(letter)))
 
     @ray.method(concurrency_group="mail")
     def call_off(self) -> None:
