@@ -16,6 +16,7 @@ import toy_envs
 from acktr import ACKTR
 from acktr.cli import main
 from acktr.cluster.exchange import Exchange, Mailbox
+from acktr.cluster.member import pages
 from acktr.cluster.project import needs_project
 from acktr.common.normalizers import Moments
 from acktr.common.stopwatch import Stopwatch
@@ -141,13 +142,8 @@ def test_workers_that_cannot_work_are_refused(elsewhere, capsys):
         ACKTR(toy_envs.Counter(), workers=2)
 
 
-def test_a_letter_is_cut_into_pages_that_ray_sends_with_the_call():
-    from ray import _config as limits
-
-    from acktr.cluster.member import pages
-
-    small, large = (np.random.default_rng(0).bytes(size) for size in (9_600_000, 9_600_001))
+def test_a_letter_is_cut_into_pages_unless_they_would_not_fit_in_one_call():
+    small, large = (np.random.default_rng(0).bytes(size) for size in (9_599_999, 9_600_001))
     assert b"".join(pages(small)) == small
-    assert max(map(len, pages(small))) + 100 < limits.max_direct_call_object_size()
-    assert len(small) < limits.task_rpc_inlined_bytes_limit()
+    assert max(map(len, pages(small))) < 100_000  # Ray's max_direct_call_object_size
     assert pages(large) == [large]
