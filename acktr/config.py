@@ -102,7 +102,7 @@ class Settings:
     max_kl: float = _setting(0.03, "the bound on an update's KL at the start", above=0)
     max_kl_floor: float = _setting(0.05, "the share of max_kl that the bound falls to", above=0, most=1)
     max_kl_per_action: float = _setting(
-        0.0, "lower max_kl to this for each continuous action; 0, for never, if max_kl is given", least=0
+        0.0, "in a long run, lower max_kl to this for each continuous action; 0 if max_kl is given", least=0
     )
     usual_kl_share: float = _setting(
         0.0,

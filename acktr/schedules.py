@@ -19,6 +19,7 @@ _RATES: Mapping[str, Callable[[float], float]] = {  # of the share of the budget
     "double_middle_drop": lambda left: left if left >= 0.75 else 0.075 if left >= 0.25 else 0.125,
 }
 _LONGEST_HORIZON = 1000  # steps, which horizon_scale does not go beyond
+_LONG_RUN = 1_000_000  # steps, from which max_kl_per_action holds as it is
 _MEMORY = 50  # updates, of the moving averages
 _LEAST_KL_SHARE = 0.002  # far below it, rounding would decide a measured KL
 _CALM_VARIANCE = (
@@ -38,7 +39,8 @@ def kl_bound(settings: Settings, steps: int, continuous_actions: int = 0) -> flo
     """Falls linearly towards zero at the end of the budget, but not below its floor."""
     if settings.optimizer != "kfac":
         return math.nan
-    first = min(settings.max_kl, settings.max_kl_per_action * continuous_actions or math.inf)
+    haste = math.sqrt(max(_LONG_RUN / settings.steps, 1))  # a short run has no time to drift, or to lose
+    first = min(settings.max_kl, haste * settings.max_kl_per_action * continuous_actions or math.inf)
     return first * max(1 - steps / settings.steps, settings.max_kl_floor)
 
 

@@ -63,13 +63,13 @@ def test_the_critics_targets_reach_further_with_the_horizon(given, gamma, reach)
     )
 
 
-@pytest.mark.parametrize(("actions", "bound"), [(3, 0.081), (17, 0.16)])
-def test_few_actions_get_a_smaller_bound(actions, bound):
+@pytest.mark.parametrize(("actions", "steps", "bound"), [(3, 4e6, 0.081), (17, 1e6, 0.16), (1, 25e4, 0.054)])
+def test_few_actions_get_a_smaller_bound(actions, steps, bound):
     class Wide(toy_envs.Counter):
         action_space = gym.spaces.Box(-1, 1, (actions,))
 
     seen = []
-    ACKTR(Wide, num_envs=2, rollout_steps=4).learn(1, callback=seen.append)
+    ACKTR(Wide, num_envs=2, rollout_steps=4).learn(steps, callback=lambda metrics: bool(seen.append(metrics)))
     assert seen[0].max_kl == pytest.approx(bound)
 
 
