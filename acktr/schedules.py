@@ -22,9 +22,7 @@ _LONGEST_HORIZON = 1000  # steps, which horizon_scale does not go beyond
 _LONG_RUN = 1_000_000  # steps, from which max_kl_per_action holds as it is
 _MEMORY = 50  # updates, of the moving averages
 _LEAST_KL_SHARE = 0.002  # far below it, rounding would decide a measured KL
-_CALM_VARIANCE = (
-    1e-4  # of advantages from normalised rewards; below it, little but the critic's error is left
-)
+_CALM_VARIANCE = 1e-4  # of advantages from normalised rewards; less is mostly the critic's error
 
 
 class Stream(enum.IntEnum):
@@ -35,7 +33,7 @@ def seeds(settings: Settings, stream: Stream, counter: int = 0) -> np.random.See
     return np.random.SeedSequence(settings.seed, spawn_key=(int(stream), counter))
 
 
-def kl_bound(settings: Settings, steps: int, continuous_actions: int = 0) -> float:
+def kl_bound(settings: Settings, steps: int, continuous_actions: int) -> float:
     """Falls linearly towards zero at the end of the budget, but not below its floor."""
     if settings.optimizer != "kfac":
         return math.nan

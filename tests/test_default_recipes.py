@@ -85,10 +85,10 @@ def test_the_critic_learns_the_value_under_the_raised_discount():
             observation, reward, *rest = super().step(action)
             return observation, reward + self.np_random.choice([-1, 1]), *rest
 
-    options = {**PLAIN, "horizon_scale": 12, "num_envs": 8, "rollout_steps": 32, "critic_hidden_sizes": ()}
-    agent = ACKTR(lambda: gym.wrappers.TimeLimit(Uneven(-1), 8), **options, critic_max_kl=1).learn(256 * 60)
+    options = {**PLAIN, "horizon_scale": 12, "num_envs": 32, "rollout_steps": 128, "critic_hidden_sizes": ()}
+    agent = ACKTR(lambda: gym.wrappers.TimeLimit(Uneven(-1), 8), **options, critic_max_kl=1).learn(4096 * 60)
     values = agent._policy.behaviour().forward([np.float32([[0], [5]])], np.zeros((2, 0))).values
-    np.testing.assert_allclose(values, 3 * 4, rtol=0.05)  # with gamma itself it would be 3 * 2
+    np.testing.assert_allclose(values, 3 * 4, rtol=0.02)  # with gamma itself it would be 3 * 2
 
 
 def test_a_given_gamma_or_max_kl_is_taken_as_it_stands():
