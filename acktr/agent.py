@@ -328,13 +328,15 @@ class ACKTR:
             f"Training {self._stored.env or 'the environment'}{start} to {settings.steps:,} steps: "
             f"seed {settings.seed}, {settings.num_envs} environments, back end {backend}{place}."
         )
-        if (
-            0 < self._progress.budget < settings.steps
-            and settings.max_kl_floor < 1
-            and settings.optimizer == "kfac"
-        ):
-            bound = kl_bound(settings, self.steps, len(self._policy.actions.low))
-            print(f"The budget has grown, so the KL bound is now {bound:.4g}.")
+        if 0 < self._progress.budget < settings.steps:
+            was, bound = (
+                kl_bound(
+                    dataclasses.replace(settings, steps=budget), self.steps, len(self._policy.actions.low)
+                )
+                for budget in (self._progress.budget, settings.steps)
+            )
+            if bound > was:
+                print(f"The budget has grown, so the KL bound is now {bound:.4g}.")
         if folder:
             print(f"Run folder: {folder.path}", flush=True)
 

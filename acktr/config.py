@@ -101,6 +101,7 @@ class Settings:
     optimizer: Optimizer = _setting("kfac", "of the actor or the shared trunk")
     max_kl: float = _setting(0.03, "the bound on an update's KL at the start", above=0)
     max_kl_floor: float = _setting(0.05, "the share of max_kl that the bound falls to", above=0, most=1)
+    max_kl_steps: int = _setting(0, "the most steps that it takes to fall; 0 for the whole run", least=0)
     max_kl_per_action: float = _setting(
         0.0, "in a long run, lower max_kl to this for each continuous action; 0 if max_kl is given", least=0
     )

@@ -17,6 +17,7 @@ from acktr.common.observations import SMALLEST_IMAGE
 from acktr.common.task import EnvLike, Task
 from acktr.config import Settings
 from acktr.errors import InputError
+from acktr.presets import default_preset
 from acktr.runs.snapshot import Snapshot
 from acktr.schedules import Stream, seeds
 
@@ -137,9 +138,8 @@ def with_architecture(given: Mapping[str, Any], trained: Settings) -> dict[str, 
 
 def preset_for(task: Task, name: str | None) -> str:
     """The preset for this kind of task, or the named preset's variant for it if there is one."""
-    kind = "discrete" if task.actions.classes else "continuous"
-    if task.observations.has_image:
-        kind = "atari" if task.is_atari else "images"
+    images, discrete = task.observations.has_image, bool(task.actions.classes)
+    kind = default_preset(images=images, atari=task.is_atari, discrete=discrete)
     return kind if not name else f"{name}-{kind}" if f"{name}-{kind}" in config.PRESETS else name
 
 

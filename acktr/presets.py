@@ -47,8 +47,11 @@ _IMAGES = {
 }
 # Bolder. On scenes with only a few different images, such light damping lets the value diverge.
 _TUNED_FOR_ATARI = {
-    "max_kl": 0.005,
+    "rollout_steps": 10,
+    "stats_interval": 6,
+    "max_kl": 0.004,
     "max_kl_floor": 0.1,
+    "max_kl_steps": 700_000,
     "conv_leak": 0.05,
     "conv_rate": 2.0,
     "head_rate": 3.0,
@@ -143,3 +146,9 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
     "a2c-images": _A2C_IMAGES,
     "a2c-atari": {**_A2C_IMAGES, **_ATARI},
 }
+
+
+def default_preset(*, images: bool, atari: bool, discrete: bool) -> str:
+    if images:
+        return "atari" if atari else "images"
+    return "discrete" if discrete else "continuous"

@@ -34,12 +34,13 @@ def seeds(settings: Settings, stream: Stream, counter: int = 0) -> np.random.See
 
 
 def kl_bound(settings: Settings, steps: int, continuous_actions: int) -> float:
-    """Falls linearly towards zero at the end of the budget, but not below its floor."""
+    """Falls linearly towards zero at the end of the budget, or sooner, but not below its floor."""
     if settings.optimizer != "kfac":
         return math.nan
     haste = math.sqrt(max(_LONG_RUN / settings.steps, 1))  # a short run has no time to drift, or to lose
     first = min(settings.max_kl, haste * settings.max_kl_per_action * continuous_actions or math.inf)
-    return first * max(1 - steps / settings.steps, settings.max_kl_floor)
+    span = min(settings.steps, settings.max_kl_steps or math.inf)
+    return first * max(1 - steps / span, settings.max_kl_floor)
 
 
 def kl_share(settings: Settings, variance: float, usual: float) -> float:

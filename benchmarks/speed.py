@@ -86,12 +86,11 @@ def recipes(out: Path) -> list[bool]:
     """What the default recipes' further work costs."""
     robot, game = f"ours HalfCheetah-v4 1 {ENDLESS}", f"ours PongNoFrameskip-v4 1 {ENDLESS} every_update=true"
     robots = rates({"acktr": robot, "plain": f"{robot} preset=discrete"}, out)
-    games = rates(
-        {"acktr": game, "plain": f"{game} center_images=false conv_leak=0 conv_rate=1 head_rate=1"}, out, 5
-    )
+    plain = "rollout_steps=20 stats_interval=3 center_images=false conv_leak=0 conv_rate=1 head_rate=1"
+    games = rates({"acktr": game, "plain": f"{game} {plain}"}, out, 5)
     return [
         ratio("HalfCheetah over the plain recipe", robots["acktr"], robots["plain"], least=0.75),
-        ratio("Pong over uncentred frames", games["acktr"], games["plain"], least=0.75),
+        ratio("Pong over the plain recipe", games["acktr"], games["plain"], least=0.75),
     ]
 
 

@@ -15,7 +15,7 @@ from acktr.cli import main
 from acktr.common.stopwatch import Stopwatch
 from acktr.learner import Learner
 from acktr.losses import Batch, Losses
-from acktr.schedules import critic_lambda, discount, kl_share, moving_average
+from acktr.schedules import critic_lambda, discount, kl_bound, kl_share, moving_average
 from acktr.updates import Order
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -71,6 +71,14 @@ def test_few_actions_get_a_smaller_bound(actions, steps, bound):
     seen = []
     ACKTR(Wide, num_envs=2, rollout_steps=4).learn(steps, callback=lambda metrics: bool(seen.append(metrics)))
     assert seen[0].max_kl == pytest.approx(bound)
+
+
+@pytest.mark.parametrize(
+    ("budget", "step", "share"), [(7e4, 35e3, 0.5), (1e6, 35e4, 0.5), (1e7, 35e4, 0.5), (1e7, 1e6, 0.1)]
+)
+def test_on_atari_the_bound_falls_as_fast_in_a_long_run(budget, step, share):
+    settings = config.resolve("atari", {"steps": budget})
+    assert kl_bound(settings, step, 0) == pytest.approx(share * settings.max_kl)
 
 
 def test_the_noise_is_held_at_its_floor():

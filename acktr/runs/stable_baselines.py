@@ -18,6 +18,7 @@ from acktr.common.actions import Actions
 from acktr.common.observations import Observations, Part
 from acktr.common.task import Task
 from acktr.errors import InputError
+from acktr.presets import default_preset
 from acktr.runs import archive
 from acktr.runs.snapshot import Snapshot
 
@@ -91,13 +92,12 @@ def _convert(data: dict[str, Any], stored: dict[str, np.ndarray], task: Task | N
     arrays |= _policy_head(arrays, stored.get("model/pi/logstd:0"), actions, data["action_space"])
 
     activation = "relu" if is_cnn else _activation(options.get("act_fun", "<function tanh"))
-    chosen = {"network": "cnn" if is_cnn else "mlp", "shared_trunk": shared, "gamma": data["gamma"]}
+    chosen = {name: config.FIELDS[name].default for name in config.ARCHITECTURE}  # none of a preset's
+    chosen |= {"network": "cnn" if is_cnn else "mlp", "shared_trunk": shared, "gamma": data["gamma"]}
     chosen |= {"hidden_sizes": sizes["actor"], "critic_hidden_sizes": sizes["critic"]}
-    chosen |= {"activation": activation, "critic_activation": activation, "conv_leak": 0}
-    chosen |= {"normalize_observations": False, "center_images": False, "normalize_rewards": False}
-    preset = "discrete" if actions.classes else "continuous"
-    if is_cnn:
-        preset = "atari" if task and task.is_atari else "images"
+    chosen |= {"activation": activation, "critic_activation": activation}
+    chosen |= {"normalize_observations": False, "normalize_rewards": False}
+    preset = default_preset(images=is_cnn, atari=bool(task and task.is_atari), discrete=bool(actions.classes))
     return Snapshot(config.resolve(preset, chosen), observations, actions, arrays)
 
 
