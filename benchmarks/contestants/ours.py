@@ -10,8 +10,8 @@ from turns import Turns
 
 from acktr import ACKTR, Metrics, config
 
-CYCLE = 60  # updates after which the CNN's decompositions repeat
-PAUSE = 20  # at this one none is under way, so none goes on in the background of another's turn
+CYCLE = 20  # new statistics after which the CNN's decompositions repeat
+PAUSE = 7  # after so many none is under way, so none goes on in the background of another's turn
 
 
 def main(env: str, seed: str, steps: str, *assignments: str) -> None:
@@ -25,7 +25,8 @@ def main(env: str, seed: str, steps: str, *assignments: str) -> None:
 
     def take_turns(metrics: Metrics) -> None:
         turns.record(float(row.split(",")[0]) for row in monitor().readlines() if row[0] not in "#r")
-        if every_update or agent.settings.network == "mlp" or metrics.nupdates % CYCLE == PAUSE:
+        statistics = metrics.nupdates / agent.settings.stats_interval
+        if every_update or agent.settings.network == "mlp" or statistics % CYCLE == PAUSE:
             turns.after_update(metrics.total_timesteps, timings=agent.timings)
 
     with tempfile.TemporaryDirectory() as folder:
