@@ -183,6 +183,13 @@ def test_no_published_score_stands_beside_another_task_or_budget():
     assert "None is known" in report.write(Path(), [result("Hopper-v4", 1, steps=500)], {}, {}).read_text()
 
 
+def test_a_recipe_names_its_budget_only_on_a_task_that_has_several():
+    found = [result("Hopper-v4", 1), result("Ant-v4", 1, steps=500), result("Reacher-v4", 1, steps=500)]
+    assert summary.recipes_of(summary.summarise(found, {})) == ["default"]
+    tasks = summary.summarise([*found, result("Ant-v4", 1, steps=900)], {})
+    assert summary.recipes_of(tasks) == ["default", "default steps=500", "default steps=900"]
+
+
 def test_stored_results_rebuild_the_report_and_damaged_ones_are_named(capsys):
     shutil.copytree(FORMAT_1 / "bench", "out")
     words = ["bench", "quick", "--out", "out", "--report-only"]

@@ -1,7 +1,7 @@
 """A suite's statistics: means over seeds, and the interquartile mean over tasks, with bootstrap intervals."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -49,11 +49,13 @@ class TaskSummary:
 
 def summarise(results: Iterable[Result], thresholds: Mapping[str, float]) -> list[TaskSummary]:
     results = sorted(results, key=lambda result: (_natural(result), result.run.steps, result.run.seed))
-    several_budgets = len({result.run.steps for result in results}) > 1
+    budgets = Counter(task for task, _ in {(result.run.task, result.run.steps) for result in results})
     grouped: dict[str, dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
     for result in results:
         run = result.run
-        grouped[run.task][run.recipe + (f" steps={run.steps}" if several_budgets else "")].append(result)
+        grouped[run.task][run.recipe + (f" steps={run.steps}" if budgets[run.task] > 1 else "")].append(
+            result
+        )
 
     summaries = []
     for task in sorted(
