@@ -15,9 +15,9 @@ import tensorflow as tf
 from acktr.common.normalizers import LIMIT
 from acktr.common.observations import Part
 from acktr.errors import InputError, describe, missing_extra
+from acktr.files import replacing
 from acktr.networks import TENSORFLOW
 from acktr.policies import ActorCritic
-from acktr.runs import archive
 
 __all__: list[str] = []
 
@@ -73,7 +73,7 @@ def _write_onnx(act: Any, signature: list[tf.TensorSpec], path: Path) -> None:
         raise InputError(
             f"This network does not convert to ONNX; export a SavedModel. {describe(error)}"
         ) from error
-    with archive.replacing(path) as file:
+    with replacing(path) as file:
         file.write(model.SerializeToString())
 
 

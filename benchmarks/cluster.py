@@ -20,7 +20,7 @@ from contest import Contestant
 from training import main, verdict
 
 from acktr import ACKTR, Metrics
-from acktr.common.vector import core_ids
+from acktr.common.cores import core_ids
 
 ROUNDS, TURN = 8, 2.5  # seconds
 BUDGET = 10**7

@@ -11,7 +11,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from acktr.common.vector import Environments, Step, usable_cores
+from acktr.common.cores import usable_cores
+from acktr.common.vector import Environments, Step
 
 FRAME_STACK = 4
 _FIRE = 1  # its index, in the games that have it

@@ -12,8 +12,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from acktr.common.cores import usable_cores
 from acktr.common.imports import load_library
-from acktr.common.vector import Environments, Step, usable_cores
+from acktr.common.vector import Environments, Step
 
 _MODULES = {
     "Ant": "ant",

@@ -1,7 +1,6 @@
 """The one interface behind which all back ends step their environments."""
 
 import abc
-import os
 import random
 from collections.abc import Mapping
 from typing import NamedTuple, Self
@@ -106,13 +105,3 @@ def seed_global_generators(seed: int) -> None:
     """Many environments, and most that were written for `gym`, draw from them."""
     random.seed(seed)
     np.random.seed(seed)
-
-
-def core_ids() -> list[int]:
-    """The cores that this process may run on, which a scheduler may have narrowed."""
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-
-
-def usable_cores() -> int:
-    """Where cores are shared but not pinned, as under Ray, `ACKTR_CORES` says how many are ours."""
-    return int(os.environ.get("ACKTR_CORES") or len(core_ids()))

@@ -18,9 +18,10 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from acktr.common.cores import usable_cores
 from acktr.common.imports import Origin
 from acktr.common.serial import Factory, SerialEnvironments
-from acktr.common.vector import EnvironmentFault, Environments, Interface, Step, usable_cores
+from acktr.common.vector import EnvironmentFault, Environments, Interface, Step
 from acktr.errors import InputError
 
 _START_SECONDS = 60  # added to the first wait, for the imports

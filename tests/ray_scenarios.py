@@ -18,7 +18,7 @@ import namespaces
 import numpy as np
 
 from acktr import ACKTR, cli
-from acktr.common.vector import core_ids
+from acktr.common.cores import core_ids
 from acktr.runs.snapshot import Snapshot
 
 

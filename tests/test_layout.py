@@ -32,6 +32,7 @@ LAYERS = [
     ["distributions"],
     ["kfac_utils"],
     ["common"],
+    ["files"],
     ["errors", "threads", "team"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

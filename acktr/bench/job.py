@@ -13,8 +13,8 @@ from acktr import config
 from acktr.agent import ACKTR
 from acktr.bench import plan
 from acktr.bench.results import Result, curve_steps
+from acktr.common.cores import usable_cores
 from acktr.common.task import Task
-from acktr.common.vector import usable_cores
 from acktr.evaluation import DEFAULT_MAX_STEPS, play_episodes
 from acktr.runs.folder import RunFolder, versions
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from acktr.bench.plan import Run
 from acktr.bench.results import path_of
-from acktr.common.vector import core_ids
+from acktr.common.cores import core_ids
 
 
 class Processes:

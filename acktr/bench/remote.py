@@ -19,7 +19,7 @@ from acktr.cluster import keep_to_own_resources
 from acktr.cluster.connection import connect
 from acktr.cluster.project import needs_project
 from acktr.errors import EXPECTED, InputError, TrainingError, describe, one_line
-from acktr.runs import archive
+from acktr.files import replacing
 from acktr.runs.folder import RunFolder
 from acktr.threads import Background
 
@@ -158,5 +158,5 @@ def _read(out: Path, paths: list[Path]) -> Files:
 
 def _write(out: Path, files: Files) -> None:
     for name, content in files.items():
-        with archive.replacing(out / name) as file:
+        with replacing(out / name) as file:
             file.write(content)

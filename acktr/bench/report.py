@@ -13,7 +13,7 @@ from acktr.bench import figures
 from acktr.bench.published import Published
 from acktr.bench.results import Result, curve_steps
 from acktr.bench.summary import Estimate, TaskSummary, mean_of, overall, summarise
-from acktr.runs import archive
+from acktr.files import replacing
 
 _SCORES = """\
 Training is the mean of a run's last 100 episodes. Evaluation is the final policy's mean over fresh episodes,
@@ -44,9 +44,9 @@ def write(
         sections += _sections(tasks)
         _write_tables(out, tasks)
         for name, draw in {"curves.png": figures.curves, "scores.png": figures.scores}.items():
-            with archive.replacing(out / name) as file:
+            with replacing(out / name) as file:
                 draw(tasks).savefig(file, format="png", dpi=110)
-    with archive.replacing(out / "report.md") as file:
+    with replacing(out / "report.md") as file:
         file.write(("\n\n".join(sections) + "\n").encode())
     return out / "report.md"
 
@@ -167,7 +167,7 @@ def _write_tables(out: Path, tasks: Sequence[TaskSummary]) -> None:
     known: list[Sequence[Any]] = [Published._fields, *_same_budget(tasks)]
     for name, rows in {"scores": scores, "curves": curves, "published": known}.items():
         csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(_cell, row) for row in rows)
-        with archive.replacing(out / f"{name}.csv") as file:
+        with replacing(out / f"{name}.csv") as file:
             file.write(text.getvalue().encode())
 
 

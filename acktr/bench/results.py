@@ -13,7 +13,7 @@ import numpy as np
 
 from acktr.bench.plan import Run
 from acktr.errors import InputError
-from acktr.runs import archive
+from acktr.files import replacing
 
 FORMAT_VERSION = 1
 CURVE_POINTS = 100
@@ -55,7 +55,7 @@ class Result:
     def write(self, out: Path) -> None:
         fields = {"acktr_bench_format": FORMAT_VERSION, **dataclasses.asdict(self)}
         lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items())
-        with archive.replacing(path_of(self.run, out)) as file:
+        with replacing(path_of(self.run, out)) as file:
             file.write(f"{{\n{lines}\n}}\n".encode())
 
     @classmethod

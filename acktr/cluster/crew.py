@@ -17,9 +17,9 @@ from acktr.cluster.connection import Connection, connect
 from acktr.cluster.member import Answer
 from acktr.cluster.project import needs_project
 from acktr.cluster.roster import START_SECONDS, Lost, Roster, look_for_signal
+from acktr.common.cores import usable_cores
 from acktr.common.stopwatch import Stopwatch
 from acktr.common.task import Task
-from acktr.common.vector import usable_cores
 from acktr.errors import InputError, RunWarning, TrainingError
 from acktr.policies import ActorCritic
 from acktr.runs.snapshot import Snapshot

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from acktr import config, play
+from acktr.common.cores import usable_cores
 from acktr.common.task import Task
-from acktr.common.vector import usable_cores
 from acktr.compat.baselines import learn
 from acktr.errors import InputError
 from acktr.runs.folder import RunFolder, fresh_path

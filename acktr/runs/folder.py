@@ -17,6 +17,7 @@ import filelock
 import tomli_w
 
 from acktr.errors import InputError, RunWarning
+from acktr.files import replacing
 from acktr.runs import archive
 from acktr.runs.snapshot import Snapshot
 
@@ -112,7 +113,7 @@ class RunFolder:
         self._write("summary.json", json.dumps({**known, "versions": versions()}, indent=2) + "\n")
 
     def _write(self, name: str, text: str) -> None:
-        with archive.replacing(self.path / name) as file:
+        with replacing(self.path / name) as file:
             file.write(text.encode())
 
     @contextlib.contextmanager
