@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from acktr.errors import InputError, RunWarning
+from acktr.errors import InputError
 
 if TYPE_CHECKING:
     from acktr.policies import ActorCritic
@@ -29,13 +28,16 @@ class Actor:
         packed = observations.pack(observation, batch).reshape(-1, *observations.shape)
         if packed.dtype.kind == "f" and not np.isfinite(packed).all():
             raise InputError("The observation is not finite.")
-        if action_mask is None and self._policy.masked:
-            warnings.warn(
-                "Without action_mask, this policy may choose illegal actions.", RunWarning, stacklevel=2
-            )
-        masks = None if action_mask is None else actions.checked_masks(action_mask, len(packed))
+        if stray := observations.stray(packed):
+            raise InputError(stray[1])
+        masks = masks_for(self._policy, action_mask, len(packed))
         chosen = self._act(packed, masks)
         return chosen if batch else chosen[0, ...] if actions.low else chosen[0]
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "An actor follows its agent, and so cannot be copied. Copy the agent, and take its actor."
+        )
 
     def reset(self, which: Any = None) -> None:
         """Call it when an episode starts. In a batch, `which` marks the rows whose episodes do."""
@@ -61,4 +63,15 @@ class Actor:
         behaviour = policy.behaviour()
         seen = behaviour.forward(policy.prepare(packed), state, policy.recurrent)
         self._state, noise = seen.state, 0 if self._rng is None else behaviour.noise(self._rng, len(packed))
-        return policy.actions.decode(behaviour.choose(seen.outputs, noise, masks))
+        return behaviour.decode(behaviour.choose(seen.outputs, noise, masks))
+
+
+def masks_for(policy: ActorCritic, action_mask: Any, count: int) -> np.ndarray | None:
+    """[count, logits], from what the user passed. True allows every action."""
+    if action_mask is None and policy.masked:
+        raise InputError(
+            "This policy was trained under action masks, and would choose illegal actions without one. "
+            "Pass the environment's as action_mask=, or True to allow all."
+        )
+    is_free = action_mask is None or action_mask is True
+    return None if is_free else policy.actions.checked_masks(action_mask, count)

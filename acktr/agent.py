@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
-import os
 import statistics
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,12 +15,17 @@ import numpy as np
 
 from acktr import config, evaluation, fitting
 from acktr.acting import Actor
+from acktr.budget import Stint, plan_stint
+from acktr.common.episodes import Episode
+from acktr.common.randomness import GlobalRandomness, seed_global_generators
 from acktr.common.stopwatch import Stopwatch
 from acktr.common.task import EnvLike, Task
-from acktr.errors import InputError, RunWarning, require_range
+from acktr.common.watch import Watch
+from acktr.errors import InputError, require_range
+from acktr.files import PathLike, user_path
 from acktr.runs import stable_baselines
 from acktr.runs.display import Display
-from acktr.runs.folder import RunFolder
+from acktr.runs.folder import Home, RunFolder
 from acktr.runs.keeper import keeping
 from acktr.runs.metrics import Metrics, Progress, Reporter
 from acktr.runs.signals import Signals
@@ -32,7 +36,6 @@ from acktr.updates import Trainer
 
 __all__ = ["ACKTR", "Metrics"]
 
-PathLike = str | os.PathLike[str]
 Network = str | Callable[[Any], Any]
 
 
@@ -49,25 +52,51 @@ class ACKTR:
     def __init__(
         self, env: EnvLike, *, preset: str | None = None, init_from: PathLike | None = None, **settings: Any
     ) -> None:
+        self._begin(env, preset, init_from, settings, () if config.is_complete(settings) else settings)
+
+    @classmethod
+    def _of_recipe(
+        cls,
+        env: EnvLike,
+        preset: str | None,
+        init_from: PathLike | None,
+        settings: Mapping[str, Any],
+        chosen: Collection[str] = (),
+    ) -> Self:
+        """Only the `chosen` settings are the user's own, and must have an effect."""
+        agent = cls.__new__(cls)
+        agent._begin(env, preset, init_from, settings, chosen)
+        return agent
+
+    def _begin(
+        self,
+        env: EnvLike,
+        preset: str | None,
+        init_from: PathLike | None,
+        settings: Mapping[str, Any],
+        chosen: Collection[str],
+    ) -> None:
         given, arrays = fitting.by_name(settings), {}
+        choices = {name: given[name] for name in chosen}
         if init_from is not None:
-            trained = _read(Path(init_from), lambda: fitting.make_task(env, given, None))
+            trained = _read(user_path(init_from), lambda: fitting.make_task(env, given))
             given = fitting.with_architecture(given, trained.settings)
             arrays = {name: a for name, a in trained.arrays.items() if not name.startswith("optimizer/")}
-        task = fitting.make_task(env, given, None)
+        task = fitting.make_task(env, given)
         if init_from is not None:
-            fitting.require_same_spaces(task, trained)
+            fitting.show_as_trained(task, trained)
         resolved = fitting.settings_for(task, preset, given)
-        folder = fitting.own_folder(task, resolved)
+        for message in fitting.idle_choices(task, preset, resolved, choices, bool(arrays)).values():
+            raise InputError(message)
         start = Snapshot(
             resolved,
             task.observations,
             task.actions,
             arrays,
-            Progress(),
+            Progress(budget=given.get("steps", 0)),
             task.name,
             task.registration,
-            folder,
+            files=tuple(config.files_in(resolved.env_kwargs, ".")),
             preset=fitting.preset_for(task, preset),
         )
         self._set_up(start, task, settings.get("network"))
@@ -87,14 +116,34 @@ class ACKTR:
             raise InputError(
                 f"A loaded agent keeps its {name}. To change it, start a new run with init_from."
             )
-        stored = _read(Path(path), lambda: None if env is None else fitting.make_task(env, given, None))
+        path, home = user_path(path), None
+        stored = _read(path, lambda: None if env is None else fitting.make_task(env, given))
+        if path.is_dir():
+            home = Home(RunFolder(path.resolve()))
+            home.note(stored)
+            given = home.follow_edits({"env_kwargs", "wrappers"} if env else set()) | given
         stored, task = fitting.reopen(stored, env, given)
         agent = cls.__new__(cls)
         agent._set_up(stored, None, network)
-        agent._home = Path(path).resolve()
+        agent._home = home
         if task:
             agent._adopt(task)
         return agent
+
+    def __getstate__(self) -> tuple[Snapshot, Task | None, Network | None]:
+        """A copy is as if saved and loaded: it shares no weights, no episodes and no run folder."""
+        snapshot = self._snapshot(True)
+        return dataclasses.replace(snapshot, progress=snapshot.progress.copy()), self._task, self._network
+
+    def __setstate__(self, state: tuple[Snapshot, Task | None, Network | None]) -> None:
+        self._set_up(*state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        if set(map(id, twin._policy.variables.values())) & set(map(id, self._policy.variables.values())):
+            raise InputError("A copy needs Keras layers of its own. Make new ones in the network function.")
+        return twin
 
     def _set_up(self, start: Snapshot, task: Task | None, network: Network | None) -> None:
         # Workers have devices of their own, perhaps on other machines.
@@ -113,7 +162,9 @@ class ACKTR:
         self._trainer: Trainer | None = None
         self._ray_address: str | None = None
         self._is_training = False
-        self._home: Path | None = None  # the run folder that `learn` may continue
+        self._home: Home | None = None  # the run folder that `learn` may continue
+        self._asked = self.steps  # what `learn` has been asked for, before the rounding up to rollouts
+        self._watch = Watch([])
 
     @property
     def settings(self) -> config.Settings:
@@ -135,14 +186,15 @@ class ACKTR:
         steps: float | None = None,
         *,
         out: PathLike | None = None,
-        callback: Callable[[Metrics], bool | None] | None = None,
+        callback: Callable[[Metrics], object] | None = None,
         verbose: bool = False,
         allow_workers: bool = False,
         ray_address: str | None = None,
     ) -> Self:
         """Trains for that many more steps: by default the rest of the budget, or else as many again.
 
-        SIGINT and SIGTERM save the run, and then raise KeyboardInterrupt and SystemExit.
+        Within a budget given as `steps=`, many calls give the same agent as one. SIGINT saves the run and
+        raises KeyboardInterrupt; SIGTERM and SIGHUP save it and raise SystemExit.
 
         Args:
             out: a folder for logs and checkpoints: a new one, or this agent's own. Else nothing is written.
@@ -151,55 +203,86 @@ class ACKTR:
             allow_workers: let backend `auto` step a slow simulator in other processes, as the command does.
             ray_address: `host:port` of the Ray cluster for the `workers`. By default they stay here.
         """
-        if steps is None:
-            steps = self._settings.steps - (self.steps if self.steps < self._settings.steps else 0)
-        more = steps and config.checked({"steps": steps})["steps"]
-        folder = None if out is None else RunFolder(Path(out))
-        continues = folder is not None and folder.path.resolve() == self._home
+        if self._is_training:
+            raise InputError("This agent is learning already. A callback cannot call its learn.")
+        stint = self._plan(steps)
+        folder = None if out is None else RunFolder(user_path(out))
+        continues = bool(folder and self._home and folder.path.resolve() == self._home.folder.path.resolve())
         if folder and not continues:
             folder.require_unused()
         task = self._require_task()
+        if continues and self._home:
+            self._home.require_unedited(self._snapshot(False))
         self._stopwatch.restart()
         has_cores = allow_workers and self._settings.workers == 1 and not ray_address
         backend = task.choose_backend(self._settings.backend, self._settings.num_envs if has_cores else 0)
-        if more:
-            self._settings = dataclasses.replace(self._settings, steps=self.steps + more)
+        if self._watch.end():
+            self.close()
+        self._settings = dataclasses.replace(self._settings, steps=stint.total)
+        if has_work := stint.end > self.steps:
             trainer = self._trainer_at(ray_address)
-            backend, self._is_training = trainer.start(backend, self.steps), True
+            backend = trainer.start(backend, self.steps)
 
         with Signals() as signals, contextlib.ExitStack() as stack:
-            # After a failure the environments are of no use, and the user may step their own instance.
-            stack.push(lambda failure, *_: self.close() if failure or task.fixed_count else None)
+            self._is_training = True
+            stack.push(lambda failure, *_: self._pause(stint, failed=failure is not None))
             reporters: list[Reporter] = []
             if folder:
-                reporters.append(stack.enter_context(keeping(folder, self._snapshot, continues, backend)))
-                self._home = folder.path.resolve()
-            if not more:
+                home = self._home if continues and self._home else Home(folder)
+                home.folder = folder  # as the user names it now
+                keeper = stack.enter_context(keeping(home, self._snapshot, continues, backend))
+                self._home, signals.rescue = home, keeper.save
+                reporters.append(keeper)
+            if not has_work:
                 return self
             if verbose:
-                self._announce(backend, folder)
-                reporters.append(stack.enter_context(Display(self._settings.steps)))
-            updates = train(
+                self._announce(backend, folder, stint)
+                reporters.append(stack.enter_context(Display(stint.end)))
+
+            def report(metrics: Metrics, episodes: list[Episode]) -> bool:
+                for reporter in reporters:
+                    reporter.report(metrics, episodes)
+                answer = callback(metrics) if callback else None
+                return not (answer is False or answer is np.False_)
+
+            self._progress.budget = stint.budget
+            train(
                 trainer,
-                self._settings,
+                dataclasses.replace(self._settings, steps=stint.budget),
                 self._progress,
+                stint.end,
                 len(task.actions.low),
                 self._evaluate_now,
+                report,
                 signals,
                 self._stopwatch,
             )
-            for metrics, episodes in stack.enter_context(contextlib.closing(updates)):
-                for reporter in reporters:
-                    reporter.report(metrics, episodes)
-                if callback and callback(metrics) in (False, np.False_):
-                    break
         return self
+
+    def _plan(self, steps: float | None) -> Stint:
+        total, budget = self._settings.steps, self._progress.budget
+        if steps is None:
+            steps = total - self._asked if self.steps < total else total
+        elif steps == 0:
+            return Stint(self._asked, total, budget)
+        return plan_stint(config.checked({"steps": steps})["steps"], self._asked, self.steps, total, budget)
+
+    def _pause(self, stint: Stint, failed: bool) -> None:
+        """The episodes go on in the next call, unless the environments have failed or are used meanwhile."""
+        self._is_training, self._asked = False, min(stint.end, self.steps)
+        if self._home:
+            self._home.folder = RunFolder(self._home.folder.path.resolve())  # the directory may change
+        if failed:
+            self.close()
+        elif self._trainer:
+            self._watch = self._require_task().watch()
 
     def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """The action for one raw observation, or for a batch of them, ready for the environment."""
         if self._policy.state_size:
-            warnings.warn(
-                "predict has no memory. A recurrent policy needs actor().", RunWarning, stacklevel=2
+            raise InputError(
+                "This policy has memory, which predict would lose at each step. "
+                "Use actor = agent.actor(), and call actor.reset() at each episode's start."
             )
         return self.actor(deterministic)(observation, action_mask)
 
@@ -227,7 +310,11 @@ class ACKTR:
         count, timeout = task.fixed_count or min(episodes, 16), self._settings.env_timeout
         limit = max_steps or task.time_limit or evaluation.DEFAULT_MAX_STEPS
         return evaluation.play_episodes(
-            lambda: task.open(backend, count, streams.spawn(1)[0], timeout), actor._go_on, episodes, limit
+            lambda: task.open(backend, count, streams.spawn(1)[0], timeout),
+            actor._go_on,
+            episodes,
+            limit,
+            task.observations,
         )
 
     def play(
@@ -245,16 +332,18 @@ class ACKTR:
         require_range("episodes", episodes, 1)
         require_range("seed", seed, 0)
         require_range("max_steps", max_steps, 1)
-        path = None if video is None else Path(video)
+        path = None if video is None else user_path(video)
         play.prepare(path)
         actor = Actor(self._policy, None if deterministic else np.random.default_rng(seed))
-        return play.play(self._require_task(), actor, episodes, path, seed, max_steps)
+        with GlobalRandomness().in_force():
+            seed_global_generators(seed % 2**32)
+            return play.play(self._require_task(), actor, episodes, path, seed, max_steps)
 
     def export(self, path: PathLike) -> None:
         """Writes the deterministic policy: ONNX for a name that ends in `.onnx`, else a SavedModel folder."""
         from acktr import export
 
-        export.export(self._policy, Path(path))
+        export.export(self._policy, user_path(path))
 
     def make_env(self, **options: Any) -> gym.Env[Any, Any]:
         """One Gymnasium environment, as the agent sees it. Options such as `render_mode` go to its maker."""
@@ -262,13 +351,13 @@ class ACKTR:
 
     def close(self) -> None:
         """Ends the training environments and their workers. A later `learn` starts new ones."""
-        self._is_training = False
+        self._watch.end()
         if self._trainer:
             self._trainer.close()
 
     def save(self, path: PathLike) -> None:
         """Writes a checkpoint: all that it takes to predict, and to go on training."""
-        self._snapshot(True).write(Path(path))
+        self._snapshot(True).write(user_path(path))
 
     def _snapshot(self, with_optimizers: bool) -> Snapshot:
         arrays = self._policy.arrays()
@@ -319,21 +408,21 @@ class ACKTR:
             self.evaluate(settings.eval_episodes, seed=self.steps, backend=settings.backend)
         )
 
-    def _announce(self, backend: str, folder: RunFolder | None) -> None:
+    def _announce(self, backend: str, folder: RunFolder | None, stint: Stint) -> None:
         settings, start = self._settings, f" from step {self.steps:,}" if self.steps else ""
         place = f", {settings.workers} workers" if settings.workers > 1 else ""
         on_gpu = settings.device == "gpu" if self._ray_address or place else "GPU" in self._policy.device
         place += ", on the GPU" if on_gpu else ""
         print(
-            f"Training {self._stored.env or 'the environment'}{start} to {settings.steps:,} steps: "
+            f"Training {self._stored.env or 'the environment'}{start} to {stint.end:,} steps: "
             f"seed {settings.seed}, {settings.num_envs} environments, back end {backend}{place}."
         )
-        if 0 < self._progress.budget < settings.steps:
+        if 0 < self._progress.budget < stint.budget:
             was, bound = (
                 kl_bound(
                     dataclasses.replace(settings, steps=budget), self.steps, len(self._policy.actions.low)
                 )
-                for budget in (self._progress.budget, settings.steps)
+                for budget in (self._progress.budget, stint.budget)
             )
             if bound > was:
                 print(f"The budget has grown, so the KL bound is now {bound:.4g}.")

@@ -25,6 +25,7 @@ class Behaviour(NamedTuple):
     forward: Callable[..., Pass]  # (inputs, state, whether the values are needed)
     actions: Actions
     std: np.ndarray | None
+    units: np.ndarray | float  # of continuous actions
 
     def noise(self, rng: np.random.Generator, *batch: int) -> np.ndarray:
         """What makes `choose` sample: [*batch, outputs]."""
@@ -36,3 +37,7 @@ class Behaviour(NamedTuple):
     def choose(self, outputs: np.ndarray, noise: np.ndarray | float, masks: np.ndarray | None) -> np.ndarray:
         """With a noise of 0, the likeliest actions."""
         return self.actions.best(outputs + noise, masks)
+
+    def decode(self, actions: np.ndarray) -> np.ndarray:
+        """What `choose` gave, ready for the environments."""
+        return self.actions.decode(actions, self.units)

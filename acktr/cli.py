@@ -1,6 +1,7 @@
 """The `acktr` command's arguments. The rest is imported when a command runs, so `--help` is quick."""
 
 import argparse
+import io
 import math
 import signal
 import sys
@@ -13,6 +14,7 @@ from typing import Any, NoReturn
 from acktr import commands, config
 from acktr.bench.suites import DEFAULT, SUITES
 from acktr.errors import EXPECTED, CurvatureWarning, InputError, RunWarning, suggestion
+from acktr.files import user_path
 
 __all__ = ["main"]
 
@@ -22,6 +24,9 @@ _SOURCE = ("path", "env", "network", "env_kwargs")
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 failed, 2 wrong input, 130 after SIGINT. SIGTERM exits with 143."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a console's encoding may lack a letter of a name
+            stream.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _one_line(warnings.showwarning)
@@ -32,6 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except EXPECTED as error:
         print(f"acktr: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except MemoryError:
+        print("acktr: Out of memory. Lower num_envs, rollout_steps or the network's size.", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0
@@ -103,14 +111,14 @@ def _parser() -> _Parser:
 
     play = command("play", commands.play, "watch a trained agent, or record it")
     _add_episodes(play, 1, "3,000 in a video")
-    play.add_argument("--video", type=Path, metavar="FILE", help="an .mp4 or a .gif; needs no display")
+    play.add_argument("--video", type=user_path, metavar="FILE", help="an .mp4 or a .gif; needs no display")
 
     plot = command("plot", commands.plot, "draw learning curves and diagnostics")
     plot.add_argument(
-        "paths", metavar="DIR", type=Path, nargs="+", help="run folders, their parents, or CSV logs"
+        "paths", metavar="DIR", type=user_path, nargs="+", help="run folders, their parents, or CSV logs"
     )
     plot.add_argument(
-        "--out", type=Path, default=Path("curves.png"), metavar="FILE", help="default: curves.png"
+        "--out", type=user_path, default=Path("curves.png"), metavar="FILE", help="default: curves.png"
     )
     plot.add_argument("--x", choices=("steps", "time"), default="steps", help="default: steps")
     plot.add_argument(
@@ -120,7 +128,7 @@ def _parser() -> _Parser:
     export = command("export", commands.export, "write a policy that runs without acktr")
     _add_source(export)
     export.add_argument(
-        "--out", type=Path, metavar="PATH", help="FILE.onnx, or a folder (default: DIR/policy.onnx)"
+        "--out", type=user_path, metavar="PATH", help="FILE.onnx, or a folder (default: DIR/policy.onnx)"
     )
     export.add_argument("--format", choices=("onnx", "savedmodel"), dest="kind", help="default: by --out")
 
@@ -138,11 +146,11 @@ def _parser() -> _Parser:
 def _add_training(train: _Parser) -> None:
     train.add_argument("env", metavar="ENV", nargs="?", help="an id, module:id or module:factory")
     train.add_argument(
-        "--out", type=Path, metavar="DIR", help="the run folder (default: a new one under runs/)"
+        "--out", type=user_path, metavar="DIR", help="the run folder (default: a new one under runs/)"
     )
     train.add_argument(
         "--resume",
-        type=Path,
+        type=user_path,
         nargs="?",
         const=True,
         default=False,
@@ -153,13 +161,13 @@ def _add_training(train: _Parser) -> None:
         "--env", dest="other_env", metavar="ENV", help="on resuming, replaces the stored environment"
     )
     train.add_argument(
-        "--init-from", type=Path, metavar="PATH", help="start a new run with this agent's weights"
+        "--init-from", type=user_path, metavar="PATH", help="start a new run with this agent's weights"
     )
     train.add_argument("--max-hours", type=number, metavar="X", help="save and stop after this long")
     train.add_argument("--ray-address", metavar="HOST:PORT", help="the Ray cluster that the workers run on")
     train.add_argument("--profile", action="store_true", help="at the end, show where the time went")
     train.add_argument(
-        "--config", type=Path, metavar="FILE", dest="config_file", help="settings in TOML; flags win"
+        "--config", type=user_path, metavar="FILE", dest="config_file", help="settings in TOML; flags win"
     )
     train.add_argument(
         "--preset",
@@ -177,7 +185,7 @@ def _add_training(train: _Parser) -> None:
 
 def _add_bench(bench: _Parser) -> None:
     bench.add_argument("suite", metavar="SUITE", choices=SUITES, help=", ".join(SUITES))
-    bench.add_argument("--out", type=Path, metavar="DIR", help="default: runs/bench-SUITE")
+    bench.add_argument("--out", type=user_path, metavar="DIR", help="default: runs/bench-SUITE")
     bench.add_argument("--seeds", type=count, default=3, metavar="N", help="how many (default: 3)")
     bench.add_argument("--first-seed", type=count, default=1, metavar="S", help="default: 1")
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
@@ -225,7 +233,7 @@ class _Switches(argparse.Action):
 
 
 def _add_source(parser: _Parser) -> None:
-    parser.add_argument("path", metavar="DIR", type=Path, help="a run folder or a saved agent")
+    parser.add_argument("path", metavar="DIR", type=user_path, help="a run folder or a saved agent")
     parser.add_argument("--env", help="replaces the stored environment")
     parser.add_argument("--network", metavar="MODULE:FUNCTION", help="replaces the stored network function")
 

@@ -34,8 +34,10 @@ def train(
 ) -> None:
     require_range("max_hours", max_hours, above=0)
     deadline = None if max_hours is None else time.monotonic() + 3600 * max_hours
-    given = (config.read_config(config_file) if config_file else {}) | flags
-    named = given.pop("env", None)
+    written = config.read_config(config_file) if config_file else {}
+    if env and other_env and not resume:
+        raise InputError(f"Name one environment, not both {env} and {other_env}. --env is for --resume.")
+    named = written.pop("env", None)
     env = env or named
     if isinstance(resume, Path) and out and out.resolve() != resume.resolve():
         raise InputError(f"--resume {resume} and --out {out} differ. A run continues in its own folder.")
@@ -43,15 +45,14 @@ def train(
     if resume and not out:
         raise InputError("--resume needs the run's folder.")
 
-    from acktr.agent import ACKTR
     from acktr.runs.folder import RunFolder, fresh_path
 
     if out and resume and RunFolder(out).checkpoints():
-        agent = _resumed(out, env, other_env, given)
+        agent = _resumed(out, env, other_env, written | flags)
     elif env := other_env or env:
         if out:
             RunFolder(out).require_unused()
-        agent = ACKTR(env, init_from=init_from, **(given | config.unadapted(flags)))
+        agent = _started(env, init_from, written, flags)
     elif resume:
         raise InputError(
             f"{out} holds no checkpoint. To start a run there if there is none, name its environment."
@@ -157,28 +158,44 @@ def _resumed(out: Path, env: str | None, other_env: str | None, flags: dict[str,
     """The run in `out`. Its first command line may be repeated, but may change only what is adjustable."""
     from acktr import fitting
     from acktr.agent import ACKTR
-    from acktr.runs.folder import CONFIG, RunFolder
+    from acktr.runs.folder import RunFolder, remedy_for
 
     RunFolder(out).require_idle()
-    written = config.read_config(out / CONFIG) if (out / CONFIG).exists() else {}
-    stored_env, preset, network = written.pop("env", None), flags.pop("preset", None), flags.get("network")
-    if env and stored_env and env != stored_env:
-        raise InputError(
-            f"{out} holds a run on {stored_env}, not {env}. To go on with another environment, use --env."
-        )
-    written.pop("preset", None)
-    asked = config.checked(written | flags)
+    preset, network = flags.pop("preset", None), flags.pop("network", None)
+    asked = config.checked(flags)
     adjustable = config.ADJUSTABLE | ({"env_kwargs", "wrappers"} if other_env else set())
     adjusted = {name: asked.pop(name) for name in adjustable & set(asked)}
-    agent = ACKTR.load(out, other_env or (None if stored_env else env), network, **adjusted)
-    remedy = "To change that, start a new run with --init-from."
+    agent = ACKTR.load(out, other_env, network, **adjusted)
+    stored_env = agent._home and agent._home.written.get("env")
+    if env and not (stored_env or other_env):
+        agent = ACKTR.load(out, env, network, **adjusted)
+    elif env and stored_env and env != stored_env and other_env != stored_env:
+        raise InputError(f"{out} holds a run on {stored_env}, not {env}. {remedy_for('env')}")
     began = agent._stored.preset  # its values may have been retuned since, so names are compared
     if preset and began and began != fitting.preset_for(agent._require_task(), preset):
-        raise InputError(f"The run in {out} has preset {began}, not {preset}. {remedy}")
+        raise InputError(f"The run in {out} has preset {began}, not {preset}. {remedy_for('preset')}")
     for name, value in asked.items():
-        if name != "network" and value != (kept := getattr(agent.settings, name)):
-            raise InputError(f"The run in {out} has {name} {kept}, not {value}. {remedy}")
+        if value != (kept := getattr(agent.settings, name)):
+            raise InputError(f"The run in {out} has {name} {kept}, not {value}. {remedy_for(name)}")
     return agent
+
+
+def _started(env: str, init_from: Path | None, written: Mapping[str, Any], flags: Mapping[str, Any]) -> ACKTR:
+    """The flags override what is `written` in a config file, and that the preset."""
+    from acktr.agent import ACKTR
+
+    given = {**written, **flags}
+    preset, is_a_runs = given.pop("preset", None), config.is_complete(written)
+    if is_a_runs and "preset" in flags and not written.get("preset", "").startswith(flags["preset"]):
+        raise InputError(
+            "The config file lists every setting, so --preset would have no effect. Leave one out."
+        )
+    # A flag is taken as it stands, whatever the file says of adapting it.
+    given |= {
+        k: 0 for k in config.unadapted(flags, {**config.PRESETS["continuous"], **written}) if k in written
+    }
+    chosen = [name for name in given if name in flags or not (is_a_runs or given[name] != written[name])]
+    return ACKTR._of_recipe(env, preset, init_from, given, chosen)
 
 
 def _conclude(agent: ACKTR, out: Path, profile: bool, ray_address: str | None) -> None:

@@ -1,6 +1,7 @@
 """The settings of a run."""
 
 import ast
+import copy
 import dataclasses
 import math
 import numbers
@@ -20,6 +21,7 @@ __all__ = ["PRESETS", "Settings"]
 Activation = Literal["tanh", "relu", "elu"]
 Optimizer = Literal["kfac", "rmsprop", "torch_rmsprop", "adam"]
 Schedule = Literal["constant", "linear", "middle_drop", "double_linear_con", "double_middle_drop"]
+FORMAT_VERSION, FORMAT_KEY = 2, "acktr_format"  # of a run's checkpoints and its config.toml
 MAX_CONFIG_BYTES = 2**20
 MAX_ROLLOUT_BYTES = 2**32
 LOG_STD_LIMITS = (-10.0, 5.0)  # beyond these, float32 can no longer tell the noise from the mean
@@ -56,16 +58,19 @@ class Settings:
     action_masks: bool = _setting(True, "obey action_masks() or info['action_mask']")
     env_timeout: float = _setting(600.0, "seconds that a worker may stay silent", above=0, most=1_000_000)
 
-    gamma: float = _setting(0.99, "discount", least=0, most=1)
+    gamma: float = _setting(
+        0.99, "the discount; any but the default also turns off horizon_scale", least=0, most=1
+    )
     horizon_scale: float = _setting(
         0.0,
-        "raise gamma until 1/(1−γ) is this times the rewards' deviation over their mean; 0 if gamma is given",
+        "raise gamma until 1/(1 - gamma) is this times the rewards' deviation over their mean",
         least=0,
     )
-    gae_lambda: float = _setting(0.95, "GAE's λ; 1 gives n-step returns", least=0, most=1)
+    gae_lambda: float = _setting(0.95, "GAE's lambda; 1 gives n-step returns", least=0, most=1)
     normalize_observations: bool = _setting(True, "standardise an MLP's inputs")
+    clip_observations: bool = _setting(False, "cut those off at 10 deviations, and not only compress them")
     center_images: bool = _setting(False, "take the running mean image from a built-in CNN's inputs")
-    normalize_rewards: bool = _setting(True, "divide rewards by the deviation of the return")
+    normalize_rewards: bool = _setting(True, "take the rewards' scale and offset out of learning")
     normalize_advantages: bool = _setting(True, "standardise each batch's advantages")
     clip_rewards: bool = _setting(False, "learn from the rewards' signs")
     reward_scale: float = _setting(1.0, "multiplies the rewards before any normalising", above=0)
@@ -81,6 +86,9 @@ class Settings:
     conv_leak: float = _setting(
         0.0, "the ReLUs' slope below zero, in a CNN other than IMPALA's", least=0, below=1
     )
+    max_image_features: int = _setting(
+        0, "pool a built-in CNN's last convolution down to this many features; 0 for never", least=0
+    )
     recurrent: Literal["none", "lstm", "gru"] = _setting("none", "a cell with memory, after those layers")
     recurrent_size: int = _setting(32, "its units", least=1, most=1024)
     paper_inputs: bool = _setting(
@@ -89,7 +97,7 @@ class Settings:
     initialization: Literal["orthogonal", "unit_columns"] = _setting("orthogonal", "of the kernels")
     policy_gain: float = _setting(0.01, "multiplies the policy head's first weights", above=0)
     initial_log_std: float = _setting(
-        -0.8, "of continuous actions scaled to ±1", least=LOG_STD_LIMITS[0], most=LOG_STD_LIMITS[1]
+        -0.8, "of continuous actions scaled to [-1, 1]", least=LOG_STD_LIMITS[0], most=LOG_STD_LIMITS[1]
     )
     min_log_std: float = _setting(
         LOG_STD_LIMITS[0],
@@ -99,16 +107,20 @@ class Settings:
     )
 
     optimizer: Optimizer = _setting("kfac", "of the actor or the shared trunk")
-    max_kl: float = _setting(0.03, "the bound on an update's KL at the start", above=0)
+    max_kl: float = _setting(
+        0.03,
+        "the first bound on the KL; any but the default also turns off max_kl_per_action and usual_kl_share",
+        above=0,
+    )
     max_kl_floor: float = _setting(0.05, "the share of max_kl that the bound falls to", above=0, most=1)
     max_kl_steps: int = _setting(0, "the most steps that it takes to fall; 0 for the whole run", least=0)
     max_kl_per_action: float = _setting(
-        0.0, "in a long run, lower max_kl to this for each continuous action; 0 if max_kl is given", least=0
+        0.0, "in a long run, lower max_kl to this for each continuous action", least=0
     )
     usual_kl_share: float = _setting(
         0.0,
         "the share of the bound for advantages of the usual variance, and for others in proportion; "
-        "0, for all of it, if max_kl is given",
+        "0 for all of it",
         least=0,
         most=1,
     )
@@ -122,7 +134,7 @@ class Settings:
         1.0, "multiplies that of the policy's and a joint value's last layer", above=0
     )
     log_std_rate: float = _setting(0.3, "the log-std's share of its natural gradient", least=0)
-    log_std_curvature: bool = _setting(True, "its Fisher block of 2, or else the 2017 code's 2/(Nσ²)")
+    log_std_curvature: bool = _setting(True, "its Fisher block of 2, or else the 2017 code's 2/(N std^2)")
     entropy_coef: float = _setting(0.0, "weight of the entropy bonus", least=0)
     overshoot_coef: float = _setting(0.0, "weight of the squared excess of a mean over its bound", least=0)
     value_coef: float = _setting(0.25, "weight of the squared value error in a joint update", above=0)
@@ -162,7 +174,7 @@ class Settings:
     critic_learning_rate: float = _setting(0.3, "its longest step, in Gauss-Newton steps", above=0)
     critic_max_kl: float = _setting(0.02, "the bound on half its mean squared change per step", above=0)
     critic_momentum: float = _setting(0.5, "its momentum", least=0, below=1)
-    critic_weight_decay: float = _setting(0.0, "the c of a penalty ½c‖W‖² on its kernels", least=0)
+    critic_weight_decay: float = _setting(0.0, "the c of a penalty c/2 |W|^2 on its kernels", least=0)
     critic_damping: float = _setting(0.0, "0 for the same as damping", least=0)
     critic_stats_decay: float = _setting(0.0, "0 for the same as stats_decay", least=0, below=1)
     critic_cold_steps: int = _setting(0, "0 for the same as cold_steps", least=0)
@@ -193,7 +205,7 @@ NETWORKS: Mapping[str, tuple[tuple[int, ...], Activation]] = {  # the dense laye
 }
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 _ADAPTS = {"horizon_scale": "gamma", "usual_kl_share": "max_kl", "max_kl_per_action": "max_kl"}
-_BEFORE_THEY_WERE_SETTINGS = {"stats_interval": 1, "decompose_every": 1}  # where the default differs
+SINCE_FORMAT_1 = {"clip_observations": True, "max_image_features": 0}  # with the values that it had in effect
 ADJUSTABLE = frozenset(  # a resumed run may change these
     (
         "steps",
@@ -215,7 +227,9 @@ ARCHITECTURE = (  # what stored weights need in order to mean the same
         "recurrent_size",
         "paper_inputs",
         "normalize_observations",
+        "clip_observations",
         "center_images",
+        "max_image_features",
         "conv_leak",
         "frame_stack",
     ),
@@ -250,17 +264,29 @@ def resolve(preset: str, values: Mapping[str, Any]) -> Settings:
     layers |= {f"critic_{name}": value for name, value in layers.items()}
     is_own = network == PRESETS[preset].get("network", "mlp")  # a preset's layers are for its own network
     recipe = {**layers, **PRESETS[preset]} if is_own else {**PRESETS[preset], **layers}
-    return Settings(**checked({**recipe, **unadapted(values), **values}))
+    return Settings(**checked({**recipe, **unadapted(values, recipe), **values}))
 
 
-def unadapted(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Turns off whatever would adapt one of these values, unless it is among them."""
-    return {adapter: 0 for adapter, name in _ADAPTS.items() if name in values and adapter not in values}
+def unadapted(values: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns off whatever would adapt a value that differs from the recipe's, unless it is among them."""
+    changed = {
+        name
+        for name in set(_ADAPTS.values()) & set(values)
+        if values[name] != recipe.get(name, FIELDS[name].default)
+    }
+    return {adapter: 0 for adapter, name in _ADAPTS.items() if name in changed and adapter not in values}
 
 
-def completed(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's settings, with those that were added since at the values that it in effect had."""
-    return dataclasses.asdict(Settings()) | _BEFORE_THEY_WERE_SETTINGS | dict(stored)
+def upgraded(stored: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """A run's settings, with those that were added since its format."""
+    if version > FORMAT_VERSION:
+        raise InputError(f"it has format {version}, of a newer acktr. Upgrade to open it.")
+    return (SINCE_FORMAT_1 if version == 1 else {}) | dict(stored)
+
+
+def is_complete(values: Mapping[str, Any]) -> bool:
+    """Whether they list every setting, as a run's own do, and not only those that someone chose."""
+    return values.keys() >= FIELDS.keys()
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -270,8 +296,11 @@ def read_config(path: Path) -> dict[str, Any]:
             raise InputError("a config file is at most 1 MiB.")
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         names = {key: _convert(key, str, values.pop(key)) for key in ("env", "preset") if key in values}
-        is_a_runs = len(values) > len(FIELDS) / 2  # it lists all that its release had
-        return names | checked(completed(values) if is_a_runs else values)
+        # Format 1 has no such key, but lists exactly the settings that it had.
+        version = values.pop(FORMAT_KEY, 1 if is_complete(SINCE_FORMAT_1 | values) else FORMAT_VERSION)
+        if not isinstance(version, int):
+            raise InputError(f"{FORMAT_KEY} must be a whole number, not {version!r}.")
+        return names | checked(upgraded(values, version))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -330,11 +359,20 @@ def arguments_in(table: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def files_in(env_kwargs: Mapping[str, Any], folder: str) -> list[str]:
+    """The arguments that name a file of that folder, by a relative path."""
+    texts = (
+        value for value in env_kwargs.values() if isinstance(value, str) and not Path(value).is_absolute()
+    )
+    return [text for text in texts if os.path.isfile(Path(folder, text))]  # noqa: PTH113 (Path raises if long)
+
+
 def _storable(name: str, value: Any) -> Any:
     """What TOML has no type for, such as a tuple or None, is kept as its text: {python = "(0, 1)"}."""
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    value = value.item() if isinstance(value, numbers.Real) and hasattr(value, "item") else value  # NumPy's
     if _suits_toml(value):
-        return value
+        return copy.deepcopy(value)
     if type(parsed := parse_value(repr(value))) is not type(value) or parsed != value:
         raise InputError(f"{name} must be a plain value, not a {type(value).__name__}. Use a factory.")
     return {_LITERAL: repr(value)}

@@ -1,14 +1,15 @@
 """Scores a policy on fresh episodes."""
 
 import contextlib
-import random
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from acktr.common.episodes import EpisodeTracker
-from acktr.common.vector import Environments, checked
+from acktr.common.observations import Observations
+from acktr.common.randomness import GlobalRandomness
+from acktr.common.vector import Environments, checked, require_in_space
 from acktr.errors import RunWarning
 
 __all__: list[str] = []
@@ -18,18 +19,22 @@ DEFAULT_MAX_STEPS = 30_000  # where the environment states no time limit; a whol
 Act = Callable[[np.ndarray, np.ndarray | None, np.ndarray | None], np.ndarray]
 
 
-def play_episodes(start: Callable[[], Environments], act: Act, count: int, max_steps: int) -> list[float]:
+def play_episodes(
+    start: Callable[[], Environments], act: Act, count: int, max_steps: int, space: Observations | None = None
+) -> list[float]:
     """Raw returns. Each environment's share is fixed beforehand, so that short episodes are not favoured."""
     returns: list[float] = []
     capped = 0
     while len(returns) < count:  # an environment whose episode is cut off leaves its share to new ones
-        with _global_randomness_kept(), contextlib.closing(start()) as environments:
+        with GlobalRandomness().in_force(), contextlib.closing(start()) as environments:
             owed = np.bincount(
                 np.arange(count - len(returns)) % environments.count, minlength=environments.count
             )
             tracker, observations, starts = EpisodeTracker(environments.count), environments.reset(), None
             while owed.any():
                 step = checked(environments.step(act(observations, environments.masks, starts)))
+                if space:
+                    require_in_space(space, observations, step.idle)
                 observations, starts = step.observations, step.starts
                 for episode in tracker.record(step, max_steps):
                     index = episode.environment
@@ -52,14 +57,3 @@ def confidence_interval(returns: Sequence[float]) -> tuple[float, float] | None:
         return None
     half = stdtrit(len(returns) - 1, 0.975) * np.std(returns, ddof=1) / np.sqrt(len(returns))
     return float(np.mean(returns) - half), float(np.mean(returns) + half)
-
-
-@contextlib.contextmanager
-def _global_randomness_kept() -> Iterator[None]:
-    """Some environments draw from the global generators, and would go on differently after an evaluation."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -12,16 +12,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from acktr import runtime
 from acktr.common.normalizers import LIMIT
 from acktr.common.observations import Part
-from acktr.errors import InputError, describe, missing_extra
-from acktr.files import replacing
+from acktr.errors import InputError, TrainingError, describe, missing_extra, one_line
+from acktr.files import destination, replacing, replacing_within
 from acktr.networks import TENSORFLOW
 from acktr.policies import ActorCritic
 
 __all__: list[str] = []
 
 _OPSET = 17
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def export(policy: ActorCritic, path: Path) -> None:
@@ -57,17 +59,23 @@ def export(policy: ActorCritic, path: Path) -> None:
     module.weights = [v if isinstance(v, tf.Variable) else v.value for v in policy.variables.values()]
     module.backgrounds = [centred.variables for centred in policy.centred.values()]
     module.__call__ = act
-    tf.saved_model.save(module, str(path), signatures=act)
+    with replacing_within(path) as folder:
+        try:
+            tf.saved_model.save(module, str(folder), signatures=act)
+        except tf.errors.OpError as error:
+            raise TrainingError(f"Cannot write {path}: {one_line(error)}") from error
 
 
 def _write_onnx(act: Any, signature: list[tf.TensorSpec], path: Path) -> None:
     if not importlib.util.find_spec("tf2onnx"):
         raise missing_extra("ONNX", "onnx")
+    destination(path)  # refuses a wrong path before the conversion
     import onnx
     import tf2onnx
 
     try:
-        model = tf2onnx.convert.from_function(act, signature, opset=_OPSET)[0]
+        with runtime.silenced():
+            model = tf2onnx.convert.from_function(act, signature, opset=_OPSET)[0]
         onnx.checker.check_model(model)  # the converter only logs an op that it lacks
     except Exception as error:
         raise InputError(
@@ -85,8 +93,12 @@ def _prepare(policy: ActorCritic, part: Part, batch: tf.Tensor) -> tf.Tensor:
         elements, values = part.categories
         return tf.cast(tf.equal(tf.gather(rows, elements, axis=1), values), tf.float32)
     if moments := policy.moments.get(part.name):
-        return tf.cast(_clip((rows - moments.mean) * moments.inverse_std, -LIMIT, LIMIT), tf.float32)
-    return tf.cast(rows / (part.white or 1), tf.float32)
+        scores = (rows - moments.mean) * moments.inverse_std
+        inside = _clip(scores, -LIMIT, LIMIT)
+        excess = tf.cast(_clip(scores - inside, -_LARGEST, _LARGEST), tf.float32)
+        tail = 0 if policy.clips_observations else tf.sign(excess) * tf.math.log(1 + tf.abs(excess))
+        return tf.cast(inside, tf.float32) + tail
+    return tf.cast((rows - part.black) / (part.white or 1), tf.float32)
 
 
 def _decode(policy: ActorCritic, outputs: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
@@ -96,6 +108,7 @@ def _decode(policy: ActorCritic, outputs: tf.Tensor, mask: tf.Tensor | None) -> 
         inside = tf.argmax(tf.gather(scores, actions.slots, axis=1), axis=-1) + np.array(actions.starts)
     else:
         centre, radius, low, high = actions.geometry
+        outputs = outputs if policy.units is None else outputs * policy.units
         inside = _clip(tf.cast(outputs, tf.float64) * radius + centre, low, high)
         inside = inside if actions.dtype.startswith("float") else tf.round(inside)
     return tf.reshape(tf.cast(inside, actions.dtype), [-1, *actions.shape])

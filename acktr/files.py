@@ -4,7 +4,9 @@ import contextlib
 import errno
 import os
 import re
+import shutil
 import stat
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -30,7 +32,7 @@ def destination(path: Path) -> Path:
         raise InputError(f"{path} is {kind}. Name a file to write to.")
     folder = next(parent for parent in target.parents if parent.exists())
     if not folder.is_dir():
-        raise InputError(f"Cannot write {path}: {folder} is a file, not a folder.")
+        raise InputError(f"Cannot write into {path.parent}: {folder} is a file, not a folder.")
     if target.exists() and not os.access(target, os.W_OK):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(path))
     return target
@@ -60,6 +62,23 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+@contextlib.contextmanager
+def replacing_within(folder: Path) -> Iterator[Path]:
+    """An empty folder. Once it is filled, its files replace those of the same names in `folder`."""
+    destination(folder / "any file")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=folder) as partial:
+        yield Path(partial)
+        for path in sorted(Path(partial).rglob("*")):
+            target = folder / path.relative_to(partial)
+            if path.is_dir():
+                target.mkdir(exist_ok=True)
+                continue
+            if target.exists():
+                shutil.copymode(target, path)
+            shutil.move(path, destination(target))
 
 
 def abandoned(folder: Path) -> dict[Path, str]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from acktr import config, runtime
+from acktr import config, relevance, runtime
 from acktr.common import imports
 from acktr.common.factory import Customisation
 from acktr.common.observations import SMALLEST_IMAGE
@@ -41,10 +40,10 @@ def by_name(values: Mapping[str, Any]) -> dict[str, Any]:
     return config.checked(named)
 
 
-def make_task(env: EnvLike, values: Mapping[str, Any], folder: str | None) -> Task:
+def make_task(env: EnvLike, values: Mapping[str, Any]) -> Task:
     chosen = {name: value for name, value in values.items() if name in _ENVIRONMENT_SETTINGS}
     chosen["env_kwargs"] = config.arguments_in(chosen.get("env_kwargs", {}))
-    return Task(env, Customisation(**chosen, folder=folder))
+    return Task(env, Customisation(**chosen))
 
 
 def stored_task(stored: Snapshot) -> Task:
@@ -52,58 +51,61 @@ def stored_task(stored: Snapshot) -> Task:
         raise InputError(
             "This agent's environment has no id or import path. Pass it again, as env= or --env."
         )
-    task = make_task(stored.env, vars(stored.settings), stored.folder)
+    task = _task_for(stored, stored.env)
     if task.registration != stored.registration:
         raise InputError(
             f"{stored.env} was registered as {stored.registration} for training, but is now "
             f"{task.registration}. Name the one that you mean, as env= or --env module:id."
         )
-    require_same_spaces(task, stored)
+    return task
+
+
+def _task_for(stored: Snapshot, env: EnvLike) -> Task:
+    for name in stored.files:  # else a stock model of the same name might silently stand in
+        if not Path(name).is_file():
+            raise InputError(f"This agent's environment needs the file {name}. Work in its project's folder.")
+    task = make_task(env, vars(stored.settings))
+    show_as_trained(task, stored)
+    if not stored.allows_normalizers:
+        require_fixed_units(task)
     return task
 
 
 def reopen(stored: Snapshot, env: EnvLike | None, given: Mapping[str, Any]) -> tuple[Snapshot, Task | None]:
     """A stored agent with the settings and the environment that its user now gives."""
     with_architecture(given, stored.settings)  # refuses another built-in network
-    here = {
-        key: str(Path(v).absolute())
-        for key, v in given.get("env_kwargs", {}).items()
-        if os.path.isfile(str(v))  # noqa: PTH113 (Path raises for a long text)
-    }
-    kwargs = {**stored.settings.env_kwargs, **given.get("env_kwargs", {}), **here}
+    kwargs = {**stored.settings.env_kwargs, **given.get("env_kwargs", {})}
     settings = dataclasses.replace(stored.settings, **{**given, "env_kwargs": kwargs})
     if settings.device == "gpu" and settings.workers == 1 and "device" not in given:
         settings = dataclasses.replace(settings, device="auto")  # this machine may have none
-    if env is None:
-        return dataclasses.replace(stored, settings=settings), None
-    if stored.env and not (isinstance(env, str) or callable(env)):  # made already, as by `make_env`
+    if stored.env and not (env is None or isinstance(env, str) or callable(env)):  # made, as by `make_env`
         settings = dataclasses.replace(
-            settings, env_kwargs={}, wrappers=given.get("wrappers", ()), frame_stack=0
+            settings,
+            env_kwargs=given.get("env_kwargs", {}),
+            wrappers=given.get("wrappers", ()),
+            frame_stack=0,
         )
-    task = make_task(env, vars(settings), stored.folder)
-    require_same_spaces(task, stored)
-    still_there = stored.folder and Path(stored.folder).is_dir()
-    folder = stored.folder if still_there else own_folder(task, settings)
-    return dataclasses.replace(
-        stored, settings=settings, env=task.name, registration=task.registration, folder=folder
-    ), task
+    kept = [name for name in stored.files if name in settings.env_kwargs.values()]
+    files = tuple(dict.fromkeys([*kept, *config.files_in(given.get("env_kwargs", {}), ".")]))
+    now = dataclasses.replace(stored, settings=settings, files=files, progress=stored.progress.copy())
+    task = None if env is None else _task_for(now, env)
+    if task:
+        now = dataclasses.replace(now, env=task.name, registration=task.registration)
+    if now.task != stored.task:
+        now.progress.episodes.clear()  # their scores are another task's
+    if settings.steps != stored.settings.steps:
+        now.progress.budget = min(now.progress.budget or settings.steps, settings.steps)
+    return now, task
 
 
-def own_folder(task: Task, settings: Settings) -> str | None:
-    """The working directory, if the run may need modules or files from it."""
-    own = ":" in (task.name or "") + settings.network or settings.env_kwargs or settings.wrappers
-    return str(Path.cwd()) if own else None
-
-
-def network_function(name: str, given: Any, folder: str | None) -> Any:
+def network_function(name: str, given: Any) -> Any:
     if callable(given):
         return given
     if name == config.UNNAMED_NETWORK:
         raise InputError(
             "This agent's network function has no import path. Pass it again, as network= or --network."
         )
-    with imports.inside(folder):
-        return None if name in config.NETWORKS else imports.load(name)
+    return None if name in config.NETWORKS else imports.load(name)
 
 
 def make_policy(stored: Snapshot, network: Any, device: str) -> ActorCritic:
@@ -111,7 +113,7 @@ def make_policy(stored: Snapshot, network: Any, device: str) -> ActorCritic:
     settings = stored.settings
     if settings.network not in config.NETWORKS:
         runtime.load_tensorflow()  # quietly, before the user's module does
-    function = network_function(settings.network, network, stored.folder)
+    function = network_function(settings.network, network)
     runtime.load_tensorflow()  # only now, so that wrong input is refused without the wait
     import tensorflow as tf
 
@@ -144,7 +146,16 @@ def preset_for(task: Task, name: str | None) -> str:
 
 
 def settings_for(task: Task, preset: str | None, given: Mapping[str, Any]) -> Settings:
+    require_fixed_units(task)
     return fit(task, config.resolve(preset_for(task, preset), given), given)
+
+
+def idle_choices(
+    task: Task, preset: str | None, settings: Settings, chosen: Mapping[str, Any], has_weights: bool = False
+) -> dict[str, str]:
+    """Those of the user's choices that would have no effect, each with a message that says why."""
+    defaults = config.resolve(preset_for(task, preset), {"network": settings.network})
+    return relevance.idle_choices(chosen, defaults, relevance.idle_settings(task, settings, has_weights))
 
 
 def fit(task: Task, settings: Settings, given: Mapping[str, Any]) -> Settings:
@@ -161,12 +172,6 @@ def fit(task: Task, settings: Settings, given: Mapping[str, Any]) -> Settings:
         settings.network != "mlp" or settings.recurrent != "none" or settings.shared_trunk
     ):
         raise InputError("paper_inputs is for separate MLPs with no recurrent cell.")
-    if settings.critic_optimizer != "kfac" and settings.is_joint:
-        raise InputError("critic_optimizer is for a critic of its own, with no shared_trunk or joint_update.")
-    for role in ("", "critic_"):
-        is_idle = f"{role}learning_rate" in given and getattr(settings, f"{role}optimizer") != "kfac"
-        if is_idle and "first_order_rate" not in given:
-            raise InputError(f"{role}learning_rate is K-FAC's. For RMSProp and Adam, set first_order_rate.")
     if task.fixed_count and settings.eval_every:
         raise InputError("eval_every needs environments of its own. Pass an id or a factory.")
     if task.fixed_count and given.get("num_envs", task.fixed_count) != task.fixed_count:
@@ -194,15 +199,25 @@ def fit(task: Task, settings: Settings, given: Mapping[str, Any]) -> Settings:
     return dataclasses.replace(settings, num_envs=count, rollout_steps=length)
 
 
-def require_same_spaces(task: Task, trained: Snapshot) -> None:
-    """Types may differ, as between the back ends."""
-    for kind in ("observations", "actions"):
-        found, expected = getattr(task, kind), getattr(trained, kind)
-        if _untyped(found) != _untyped(expected):
-            raise InputError(f"The agent was trained on {expected}, but this environment has {found}.")
+def show_as_trained(task: Task, trained: Snapshot) -> None:
+    """Has the task give its observations as the agent takes them. Other spaces are refused."""
+    observations = task.observations.as_trained(trained.observations)
+    if observations is None:
+        raise InputError(
+            f"The agent was trained on {trained.observations}, but this environment has {task.observations}."
+        )
+    if task.actions != trained.actions:
+        raise InputError(
+            f"The agent was trained on {trained.actions}, but this environment has {task.actions}."
+        )
+    task.observations = observations
 
 
-def _untyped(space: Any) -> Any:
-    if hasattr(space, "parts"):
-        return [dataclasses.replace(part, dtype="") for part in space.parts]
-    return space
+def require_fixed_units(task: Task) -> None:
+    """A wrapper's running statistics would not be saved, nor shared with evaluation, `predict` or export."""
+    if task.running_normalizer:
+        raise InputError(
+            f"Remove the wrapper {task.running_normalizer}: its statistics would be lost on saving, and "
+            "the logs would not show the real returns. The settings normalize_observations "
+            "and normalize_rewards do its job."
+        )

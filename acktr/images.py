@@ -20,7 +20,8 @@ class Brightness:
 
     def __call__(self, values: tf.Tensor, cell: int = 1) -> tf.Tensor:
         """`values` are images that went through `cells`."""
-        return tf.cast(values, tf.float32) * (1 / self.part.white)
+        values = tf.cast(values, tf.float32)
+        return (values - self.part.black if self.part.black else values) * (1 / self.part.white)
 
 
 class Centred(Brightness):
@@ -47,7 +48,8 @@ class Centred(Brightness):
         moments, white = self._moments, self.part.white
         deviation = max(np.sqrt(moments.variance.mean()), _LEAST_DEVIATION * white)
         scale = _SPREAD / deviation if moments.count else 1 / white
-        return moments.mean.astype(np.float32), np.float32(scale)
+        mean = moments.mean if moments.count else moments.mean + self.part.black
+        return mean.astype(np.float32), np.float32(scale)
 
 
 def cells(images: tf.Tensor, part: Part, cell: int = 1) -> tf.Tensor:

@@ -14,6 +14,7 @@ from acktr import paper_block
 from acktr.calls import QuickFunction
 from acktr.common.normalizers import Moments
 from acktr.common.stopwatch import Stopwatch
+from acktr.common.widening import too_narrow
 from acktr.config import LOG_STD_LIMITS, NETWORKS, Settings
 from acktr.curvature.layers import KINDS
 from acktr.curvature.queue import schedule_for
@@ -57,6 +58,8 @@ class Learner:
         # XLA cannot call out to a team.
         long_run = settings.steps > _XLA_PAYS_AFTER * settings.batch_size
         self._compiled = policy.is_mlp and policy.recurrent and long_run and team.size == 1
+        # A factor that keeps only its diagonal predicts far too low a KL, so the bound needs the real one.
+        self._measures_kl = settings.measure_kl or policy.widest_layer > settings.max_factor_size
         self._actor, self._critic = self._make_actor(), None if settings.is_joint else self._make_critic()
         self._trainables = {"actor": self._actor} | ({"critic": self._critic} if self._critic else {})
 
@@ -71,6 +74,7 @@ class Learner:
 
     def update(self, rollout: Rollout, order: Order, stopwatch: Stopwatch) -> UpdateReport:
         batch = Batch.of(rollout, self._settings, self._weighted)
+        std = self._policy.behaviour().std
         has_curvature = self._built or self._stored  # a run's best policy is saved without
         observes, fits = order.updates % self._settings.stats_interval == 0 or not has_curvature, []
         try:
@@ -102,6 +106,8 @@ class Learner:
             stopwatch.lap("waiting")
         except tf.errors.OpError as error:
             raise TrainingError(f"The update failed in TensorFlow: {error.message.strip()}") from error
+        if self._policy.units is not None and not actor:
+            self._widen_actions(rollout, std, advantages)
         causes = {"actor": SKIP_CAUSES[int(actor)], "critic": SKIP_CAUSES[int(critic)]}
         skipped = [f"for the {role}, {cause}" for role, cause in causes.items() if cause]
         return UpdateReport._make([*figures, variance, "; ".join(skipped) or None])
@@ -119,6 +125,14 @@ class Learner:
         if settings.normalize_advantages and rows > 1:
             advantages = (advantages - mean) / (np.sqrt(variance) + np.float32(1e-8))
         return advantages, float(variance)
+
+    def _widen_actions(self, rollout: Rollout, std: np.ndarray | None, advantages: np.ndarray) -> None:
+        """At steps of a fraction of its noise, an action without a bound would take for ever to get far."""
+        means, advantages = rollout.outputs[rollout.valid], advantages[rollout.valid]
+        noise = (rollout.actions[rollout.valid] - means) / std
+        centred = advantages - Moments.of(advantages, self._team).mean
+        if (narrow := too_narrow(means, noise, centred, self._team) & ~self._policy.actions.bounded).any():
+            self._policy.widen(narrow)
 
     def _update_actor(
         self, batch: Batch, rollout: Rollout, schedule: Sequence[float], stopwatch: Stopwatch
@@ -145,9 +159,11 @@ class Learner:
         gradients = [g if (rate := self._rate_of(v)) == 1 else rate * g for g, v in pairs]
         outcome = self._actor.descend(batch, gradients, schedule)
         if policy.log_std is not None:
+            # The floor is a share of an action's range, so an action without one has none.
             floor = min(settings.min_log_std, settings.initial_log_std)
-            policy.log_std.assign(tf.clip_by_value(policy.log_std, floor, LOG_STD_LIMITS[1]))
-        if not settings.measure_kl or settings.optimizer != "kfac" or settings.is_joint:  # else it is known
+            floors = np.where(policy.actions.bounded, floor, LOG_STD_LIMITS[0]).astype(np.float32)
+            policy.log_std.assign(tf.clip_by_value(policy.log_std, floors, LOG_STD_LIMITS[1]))
+        if not self._measures_kl or settings.optimizer != "kfac" or settings.is_joint:  # else it is known
             before = distribution(sample, sample.outputs)
             outcome = outcome._replace(kl=before.average(before.kl(distribution(sample))))
         return tf.stack([*logged, *outcome])
@@ -191,7 +207,7 @@ class Learner:
             damping=settings.damping,
             stats_decay=settings.stats_decay,
             momentum=settings.momentum,
-            measure_kl=settings.measure_kl,
+            measure_kl=self._measures_kl,
             cold_steps=settings.cold_steps,
             cold_learning_rate=settings.cold_learning_rate or None,
             estimation_mode=settings.estimation_mode,

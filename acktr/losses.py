@@ -79,14 +79,16 @@ class Losses:
     settings: Settings
 
     def actor(self, batch: Batch, outputs: tf.Tensor | None = None) -> Objective:
-        """−mean(A · log π) − c · entropy + c′ · mean(‖max(|μ| − 1, 0)‖²)."""
+        """−mean(A · log π) − c · entropy + c′ · mean(‖the excess of μ over its bounds‖²)."""
         policy = self.distribution(batch, outputs)
         entropy = policy.average(policy.entropy())
         surrogate = policy.average(batch.advantages * policy.log_prob(batch.actions))
         loss = -surrogate - self.settings.entropy_coef * entropy
         if self.settings.overshoot_coef and self.policy.log_std is not None:
             # Far beyond a bound all samples are clipped alike, and no advantage could bring the mean back.
-            excess = tf.nn.relu(tf.abs(policy.parameters[0]) - 1) * self.policy.actions.bounded
+            mean, (lowest, highest) = policy.parameters[0], self.policy.actions.reach
+            units = 1 if self.policy.units is None else self.policy.units
+            excess = tf.nn.relu(mean - highest / units) + tf.nn.relu(lowest / units - mean)
             loss += self.settings.overshoot_coef * policy.average(tf.reduce_sum(tf.square(excess), -1))
         return Objective(loss, [policy], [loss, entropy])
 

@@ -1,5 +1,6 @@
 """The layers that policies are built from."""
 
+import itertools
 import math
 import operator
 import random
@@ -14,6 +15,7 @@ from acktr.config import Settings
 from acktr.errors import InputError, describe
 from acktr.images import Brightness, cells
 
+_MOST_WEIGHTS = 2**27  # with their momentum and curvature, more would not fit a checkpoint
 TrunkFunction = Callable[[Any], Any]
 Activations = dict[str, tf.Tensor]  # by layer
 
@@ -58,6 +60,7 @@ class Weights:
     ) -> None:
         self.rng, self._stored, self._orthogonal = rng, stored, orthogonal
         self.named: dict[str, Any] = {}
+        self._size = 0
 
     def has(self, name: str) -> bool:
         return name in (self._stored or ())
@@ -79,6 +82,12 @@ class Weights:
 
     def kernel(self, name: str, shape: Sequence[int], gain: float | None) -> tf.Variable:
         """Orthogonal, or Gaussian with columns of norm 1, times the gain. None is a hidden layer's."""
+        self._size += math.prod(shape)
+        if self._size > _MOST_WEIGHTS and self._stored is None:
+            raise InputError(
+                f"With {name} of shape {tuple(shape)}, the network has more than the limit of "
+                f"{_MOST_WEIGHTS:,} weights. Lower hidden_sizes, or use smaller observations."
+            )
         if self._orthogonal:
             return self.add(name, shape, lambda: (gain or math.sqrt(2)) * _orthogonal(shape, self.rng))
         return self.add(name, shape, lambda: (gain or 1) * _unit_columns(shape, self.rng))
@@ -142,7 +151,7 @@ class Layer:
 
 
 class Convolutions:
-    """8×8/4, 4×4/2 and perhaps 3×3/1, with ReLUs, flattened.
+    """8×8/4, 4×4/2 and perhaps 3×3/1, with ReLUs.
 
     The first is computed as a 2×2/1 convolution over 4×4 cells of pixels. That is the same layer with its
     inputs in another order, and faster on a CPU.
@@ -162,7 +171,7 @@ class Convolutions:
         for index, (count, (window, stride)) in enumerate(zip(filters, self._SHAPES, strict=False)):
             self.layers.append(Layer(weights, f"{name}/conv{index}", (window, window, channels, count)))
             sides, channels = (sides - window) // stride + 1, count
-        self.size = int(sides.prod()) * channels
+        self.shape = (*sides.tolist(), channels)
 
     def __call__(self, images: tf.Tensor, activations: Activations) -> tf.Tensor:
         """What is in `activations` is not computed again, and the rest is added to it."""
@@ -176,7 +185,7 @@ class Convolutions:
             known, leak = activations.get(layer.name), self._leak
             x = layer.rectify(x, stride, leak) if known is None else layer.recall(x, stride, leak, known)
             activations[layer.name] = x
-        return tf.reshape(x, [-1, self.size])
+        return x
 
 
 class Impala:
@@ -189,7 +198,7 @@ class Impala:
             shapes = enumerate((3, 3, inputs, depth) for inputs in (channels, *[depth] * 4))
             self._stages.append([Layer(weights, f"{name}/conv{stage}{i}", s, gain=1) for i, s in shapes])
             channels = depth
-        self.size = math.ceil(height / 8) * math.ceil(width / 8) * channels
+        self.shape = (math.ceil(height / 8), math.ceil(width / 8), channels)
 
     def __call__(self, images: tf.Tensor, activations: Activations) -> tf.Tensor:
         """Its activations are too large to keep."""
@@ -198,16 +207,38 @@ class Impala:
             x = tf.nn.max_pool2d(entry.convolve(x, 1, "SAME"), 3, 2, "SAME")
             for first, second in (rest[:2], rest[2:]):
                 x += second.convolve(tf.nn.relu(first.convolve(tf.nn.relu(x), 1, "SAME")), 1, "SAME")
-        return tf.nn.relu(tf.reshape(x, [-1, self.size]))
+        return tf.nn.relu(x)
+
+
+class ImageEncoder:
+    """Convolutions, flattened. If they give more than `most` features, neighbouring places are averaged.
+
+    Otherwise a large image would give the next layer a curvature factor that is too large to keep.
+    """
+
+    def __init__(self, convolutions: Convolutions | Impala, most: float) -> None:
+        self._convolutions, (rows, columns, channels) = convolutions, convolutions.shape
+        for self._window in itertools.count(1):
+            self.size = math.ceil(rows / self._window) * math.ceil(columns / self._window) * channels
+            if self.size <= max(most, channels):
+                break
+
+    def __call__(self, images: tf.Tensor, activations: Activations) -> tf.Tensor:
+        x = self._convolutions(images, activations)
+        if self._window > 1:
+            x = tf.nn.avg_pool2d(x, self._window, self._window, "SAME")
+        return tf.reshape(x, [-1, self.size])
 
 
 def image_encoder(
-    weights: Weights, name: str, brightness: Brightness, settings: Settings
-) -> Convolutions | Impala:
+    weights: Weights, name: str, brightness: Brightness, settings: Settings, images: int
+) -> ImageEncoder:
+    """For one of that many images, which share `max_image_features`."""
+    most = (settings.max_image_features or math.inf) / images
     if settings.network == "impala_cnn":
-        return Impala(weights, name, brightness)
-    filters = {"paper_cnn": (32, 64, 32), "cnn": (32, 64, 64), "cnn_small": (8, 16)}
-    return Convolutions(weights, name, brightness, filters[settings.network], settings.conv_leak)
+        return ImageEncoder(Impala(weights, name, brightness), most)
+    filters = {"paper_cnn": (32, 64, 32), "cnn": (32, 64, 64), "cnn_small": (8, 16)}[settings.network]
+    return ImageEncoder(Convolutions(weights, name, brightness, filters, settings.conv_leak), most)
 
 
 class KerasTrunk:

@@ -9,7 +9,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -18,8 +18,9 @@ from acktr import context
 from acktr.behaviour import Behaviour, Pass
 from acktr.calls import QuickFunction
 from acktr.common.actions import Actions
-from acktr.common.normalizers import RunningMoments
+from acktr.common.normalizers import RunningMoments, with_steady_constants
 from acktr.common.observations import Observations, Part
+from acktr.common.rewards import RewardUnits
 from acktr.config import Settings
 from acktr.distributions import DiagGaussian, MultiCategorical
 from acktr.images import Brightness, Centred
@@ -41,6 +42,8 @@ from acktr.team import ALONE, Team
 __all__: list[str] = []
 
 Inputs = Sequence[Any]
+Normalizer = TypeVar("Normalizer", RunningMoments, RewardUnits)
+_LARGEST_UNIT = 1e12  # for a reward that grows for ever with an action
 _IMAGE_STRIDE = 20  # steps between the frames that the background is taken from
 
 
@@ -65,9 +68,10 @@ class Trunk:
         context_size: int,
     ) -> None:
         self._keras = KerasTrunk(weights, role, parts, function) if function else None
+        images = sum(bool(part.white) for part in parts)
         self.encoders = {
             index: image_encoder(
-                weights, f"{role}/{part.name}", centred.get(part.name) or Brightness(part), settings
+                weights, f"{role}/{part.name}", centred.get(part.name) or Brightness(part), settings, images
             )
             for index, part in enumerate(parts)
             if part.white and settings.network != "mlp" and not function
@@ -134,7 +138,7 @@ class ActorCritic:
         self.is_mlp = settings.network == "mlp"  # and so acts in NumPy
         centers = settings.center_images and not function
         self.moments = {
-            part.name: _moments(weights, f"normalizer/{part.name}", (part.size,))
+            part.name: _restored(RunningMoments((part.size,)), weights, f"normalizer/{part.name}")
             for part in observations.parts
             if (centers if self.sees_image(part) else settings.normalize_observations and not part.classes)
         }
@@ -143,10 +147,9 @@ class ActorCritic:
             for part in observations.parts
             if centers and self.sees_image(part)
         }
-        # Another library's file has none.
-        self.return_moments = (
-            _moments(weights, "returns", ()) if weights.has("returns/count") else RunningMoments()
-        )
+        self.reward_units, self.clips_observations = RewardUnits(), settings.clip_observations
+        if weights.has("returns/count"):  # another library's file has none
+            _restored(self.reward_units, weights, "returns")
         self.recurrent, self._shared = settings.recurrent != "none", settings.shared_trunk
         self._has_context = settings.paper_inputs
         previous, critics = context.sizes(observations, actions) if self._has_context else (0, 0)
@@ -174,6 +177,9 @@ class ActorCritic:
             self.log_std = weights.add(
                 "policy/log_std", shape, lambda: np.full(shape, settings.initial_log_std)
             )
+        self.units = None  # of the actions, if any lacks a bound
+        if actions.has_units:
+            self.units = weights.add("actions/units", [actions.size], lambda: np.ones(actions.size))
         self._graph = QuickFunction(self.stepper(TENSORFLOW))
         # Reading one variable costs as much as reading all in one call.
         self._read = QuickFunction(lambda: [tf.identity(v) for v in self.variables.values()], optimize=False)
@@ -235,6 +241,12 @@ class ActorCritic:
         """The variables of `actor`, `policy`, `critic` and `value`."""
         return [v for name, v in self.variables.items() if name.split("/")[0] in roles and v.trainable]
 
+    @property
+    def widest_layer(self) -> int:
+        """The most inputs, with the bias, or outputs of a layer of the actor: its largest factor's size."""
+        shapes = [tuple(v.shape) for v in self.trainable("actor", "policy") if len(v.shape) > 1]
+        return max(max(math.prod(shape[:-1]) + 1, shape[-1]) for shape in shapes)
+
     def sees_image(self, part: Part) -> bool:
         return bool(part.white) and not self.is_mlp
 
@@ -253,21 +265,32 @@ class ActorCritic:
     def _preparer(self, part: Part) -> Callable[[np.ndarray], np.ndarray]:
         width = math.prod(part.shape)
         if self.sees_image(part):
-            return lambda batch: batch
+            return lambda batch: batch.astype(np.float32) if batch.dtype == np.float64 else batch
         if part.classes:
             elements, values = part.categories
             return lambda batch: (batch.reshape(-1, width)[:, elements] == values).astype(np.float32)
         if moments := self.moments.get(part.name):
-            return lambda batch: moments.standardize(batch.reshape(-1, width))
-        return lambda batch: (batch.reshape(-1, width) / (part.white or 1)).astype(np.float32)
+            return lambda batch: moments.standardize(batch.reshape(-1, width), self.clips_observations)
+        return lambda batch: ((batch.reshape(-1, width) - part.black) / (part.white or 1)).astype(np.float32)
 
     def adapt(self, packed: np.ndarray, environments: int = 1, team: Team = ALONE) -> None:
-        """Adds a rollout to the normalisers. It follows each update, so the weights are read anew too."""
+        """Adds a rollout to the normalisers."""
         for part, batch in zip(self.observations.parts, self.observations.split(packed), strict=True):
             if moments := self.moments.get(part.name):
                 steps = batch.reshape(-1, environments, part.size)
                 sample = steps[::-_IMAGE_STRIDE] if self.sees_image(part) else steps
-                moments.update(sample.reshape(-1, part.size), team)
+                rows = sample.reshape(-1, part.size)
+                is_single = part.dtype == "float32" and rows.dtype == np.float64
+                moments.update(with_steady_constants(rows) if is_single else rows, team)
+        self.refresh()
+
+    def widen(self, which: np.ndarray) -> None:
+        """Doubles the units of those actions, and so their noise. Their means stay where they are."""
+        assert self.units is not None
+        factors = np.where(which & (self.units.numpy() < _LARGEST_UNIT), 2, 1).astype(np.float32)
+        self.units.assign(self.units * factors)
+        for variable in (self.policy_head.kernel, self.policy_head.bias):
+            variable.assign(variable / factors)
         self.refresh()
 
     def behaviour(self) -> Behaviour:
@@ -283,9 +306,9 @@ class ActorCritic:
             # A vector becomes a row, which NumPy need not broadcast for a lone environment.
             ops = numpy_ops(lambda variable: np.atleast_2d(values[id(variable)]))
             std = None if self.log_std is None else np.exp(ops.read(self.log_std))
-            self._behaviour = Behaviour(
-                self.stepper(ops) if self.is_mlp else through_graph, self.actions, std
-            )
+            units = 1 if self.units is None else ops.read(self.units)
+            forward = self.stepper(ops) if self.is_mlp else through_graph
+            self._behaviour = Behaviour(forward, self.actions, std, units)
         return self._behaviour
 
     def blank_state(self, count: int) -> np.ndarray:
@@ -315,13 +338,12 @@ class ActorCritic:
         for variable, value in zip(self.variables.values(), values, strict=True):
             variable.assign(value)
 
-    def _normalizers(self) -> dict[str, RunningMoments]:
+    def _normalizers(self) -> dict[str, RunningMoments | RewardUnits]:
         named = {f"normalizer/{name}": moments for name, moments in self.moments.items()}
-        return named | {"returns": self.return_moments}
+        return {**named, "returns": self.reward_units}
 
 
-def _moments(weights: Weights, name: str, shape: tuple[int, ...]) -> RunningMoments:
-    moments = RunningMoments(shape)
-    fresh = moments.state().items()
-    moments.set_state({key: weights.value(f"{name}/{key}", a.shape, a.copy) for key, a in fresh})
-    return moments
+def _restored(normalizer: Normalizer, weights: Weights, name: str) -> Normalizer:
+    fresh = normalizer.state().items()
+    normalizer.set_state({key: weights.value(f"{name}/{key}", a.shape, a.copy) for key, a in fresh})
+    return normalizer

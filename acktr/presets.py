@@ -38,6 +38,7 @@ _SHARED_CNN = {
 _IMAGES = {
     **_SHARED_CNN,
     "center_images": True,
+    "max_image_features": 4000,  # so that the dense layer's factor stays within max_factor_size
     "max_kl": 0.002,
     "max_kl_floor": 1.0,
     "damping": 0.01,
@@ -84,6 +85,7 @@ _PAPER_MUJOCO = {
     "backend": "serial",  # handing a lone environment to EnvPool's thread costs more than it saves
     "gae_lambda": 0.97,
     "normalize_rewards": False,
+    "clip_observations": True,
     "paper_inputs": True,
     "initialization": "unit_columns",
     "policy_gain": 0.1,

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from acktr.behaviour import Pass
-from acktr.common.episodes import Episode, EpisodeTracker
-from acktr.common.normalizers import RewardScaler
+from acktr.common.episodes import Episode, EpisodeTracker, ages_after
 from acktr.common.returns import generalized_advantages
+from acktr.common.rewards import RewardNormalizer
+from acktr.common.stagger import Stagger
 from acktr.common.stopwatch import Stopwatch
-from acktr.common.vector import Environments, Step, checked, require_finite
+from acktr.common.vector import (
+    Environments,
+    Step,
+    checked,
+    require_finite,
+    require_in_space,
+)
 from acktr.config import Settings
+from acktr.errors import RunWarning
 from acktr.schedules import critic_lambda
 from acktr.team import ALONE, Team
 
@@ -23,12 +32,17 @@ if TYPE_CHECKING:
 __all__: list[str] = []
 
 _REUSE_BYTES = 2**26  # of a rollout's observations. Its activations take about four times as much.
+_IN_STEP = (
+    "These environments' episodes stay in step, which slows learning, and they cannot be restarted "
+    "one by one. Pass an id or a factory instead, or turn off stagger_episodes."
+)
 
 
 class Rollout(NamedTuple):
     """Arrays have one row per step of an environment, in the order [T, environments] flattened."""
 
     observations: np.ndarray  # raw, packed
+    adapted: bool  # whether the normalisers have them already
     inputs: list[Any]  # as the networks saw them; on a GPU, images are tensors there
     outputs: np.ndarray  # the policy's: logits or means
     actions: np.ndarray  # as sampled, before any clipping
@@ -38,7 +52,7 @@ class Rollout(NamedTuple):
     advantages: np.ndarray
     reassess: Callable[[], np.ndarray]  # the advantages under the critic's latest weights
     returns: np.ndarray
-    rewards: np.ndarray  # before any normalising
+    rewards: np.ndarray  # before any scaling, and without an offset that is no part of the task
     valid: np.ndarray  # false where a step only reset its environment
     state: np.ndarray  # [environments, state_size]: the memory before the first step
     episodes: list[Episode]
@@ -66,15 +80,14 @@ class Runner:
         team: Team = ALONE,
     ) -> None:
         self.environments, self._policy, self._settings, self._team = environments, policy, settings, team
-        self._scale_rewards = RewardScaler(policy.return_moments, environments.count)
+        self._normalize_rewards = RewardNormalizer(policy.reward_units, environments.count)
         self._tracker = EpisodeTracker(environments.count)
         self._observations: np.ndarray | None = None
         self._state, self._starts = policy.blank_state(environments.count), np.ones(environments.count, bool)
         self.steps_in_rollout = 0
-        self._until_cut = np.full(environments.count, np.inf)  # steps, while it is in its first episode
-        if settings.stagger_episodes and time_limit:
-            shares = np.arange(settings.num_envs, 0, -1)[team.own] / settings.num_envs
-            self._until_cut = time_limit * shares
+        self._ages = np.zeros(environments.count, int)  # of the episodes in progress
+        shares = np.arange(settings.num_envs, 0, -1)[team.own] / settings.num_envs
+        self._stagger = Stagger(shares, time_limit) if settings.stagger_episodes else None
 
     def collect(self, rng: np.random.Generator, gamma: float, stopwatch: Stopwatch) -> Rollout:
         """Steps every environment `rollout_steps` times, with the weights and the normalisers frozen."""
@@ -87,10 +100,16 @@ class Runner:
         terminal = terminated | (life_lost & settings.episodic_life)
         ended, starts = terminal | truncated, np.vstack([self._starts, terminated | truncated | idle])
         self._starts = starts[-1]
-        self._until_cut = np.where(starts[1:].any(axis=0), np.inf, self._until_cut - len(moves))
+        ages, units = ages_after(self._ages, ended, ~idle), policy.reward_units
+        self._ages = np.where(ended[-1], 0, ages[-1])
+        if settings.normalize_rewards or self._stagger:
+            units.lifetimes = units.lifetimes.after(ages, terminal, self._team)
+        if self._stagger:
+            self._stagger.record(ages, ended, truncated | (not units.lifetimes.vary))
 
         observations = np.concatenate([move.observations for move in moves])
-        if any(not moments.count for moments in policy.moments.values()):
+        require_in_space(policy.observations, observations, idle)
+        if adapted := any(not moments.count for moments in policy.moments.values()):
             # The first rollout has no normaliser yet. A new policy ignores its inputs, so it may get one now.
             policy.adapt(observations, self.environments.count, self._team)
             moves = [move if move.seen.values is None else self._look_again(move) for move in moves]
@@ -104,7 +123,8 @@ class Runner:
 
         rewards = earned = settings.reward_scale * (np.sign(rewards) if settings.clip_rewards else rewards)
         if settings.normalize_rewards:
-            rewards = self._scale_rewards(rewards, ended, gamma, self._team)
+            rewards = self._normalize_rewards(earned, terminal, ended, ~idle, gamma, self._team)
+            earned = units.earned(earned)
         next_values = self._next_values(moves, terminal, truncated & ~terminal)
 
         def estimate(values: np.ndarray, gae_lambda: float = settings.gae_lambda) -> np.ndarray:
@@ -119,6 +139,7 @@ class Runner:
         advantages, reach = estimate(values), critic_lambda(settings, gamma)
         return Rollout(
             observations=observations,
+            adapted=adapted,
             inputs=inputs + further,
             outputs=outputs,
             actions=np.concatenate([move.actions for move in moves]),
@@ -142,7 +163,7 @@ class Runner:
         if self._observations is None:
             self._observations = environments.reset()
             require_finite("first observation", self._observations)
-        if (due := self._until_cut <= 0).any():
+        if self._stagger and (due := self._stagger.due(self._ages)).any():
             self._observations = self._cut_short(due, self._observations)
         longest = settings.rollout_steps * (2 if settings.whole_episodes else 1)
         reuses = not policy.recurrent and longest * self._observations.nbytes <= _REUSE_BYTES
@@ -151,7 +172,7 @@ class Runner:
             observations, state, masks = self._observations, self._state, environments.masks
             seen = behaviour.forward(policy.prepare(observations), state, policy.recurrent)
             actions = behaviour.choose(seen.outputs, noise, masks)
-            decoded = policy.actions.decode(actions)
+            decoded = behaviour.decode(actions)
             stopwatch.lap("acting")
             step = environments.step(decoded)
             stopwatch.lap("environments")
@@ -167,15 +188,16 @@ class Runner:
         return moves
 
     def _cut_short(self, which: np.ndarray, observations: np.ndarray) -> np.ndarray:
-        """Episodes that all run to a time limit would stay in step, and a batch would see one phase of them.
-
-        The last rollout has bootstrapped from these observations, so to the returns it is a truncation.
-        """
-        observations, self._until_cut[which] = observations.copy(), np.inf
+        """The last rollout has bootstrapped from these observations, so to the returns it is a truncation."""
+        if not self.environments.can_restart:
+            self._stagger = None
+            warnings.warn(_IN_STEP, RunWarning, stacklevel=1)
+            return observations
+        observations, self._ages[which] = observations.copy(), 0
         observations[which] = self.environments.restart(which)
         require_finite("first observation", observations)
         self._state, self._starts = np.where(which[:, None], np.float32(0), self._state), self._starts | which
-        self._scale_rewards.forget(which)
+        self._normalize_rewards.forget(which)
         self._tracker.forget(which)
         return observations
 

@@ -24,11 +24,19 @@ def load_tensorflow() -> None:
     if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "0":
         return
     # The C++ libraries write some notices before they read the log level.
+    with silenced(), _without_keras():
+        load_library("tensorflow")
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Drops what compiled code writes to the standard error, unless TensorFlow's whole log was asked for."""
     standard_error = os.dup(2)
     try:
-        with Path(os.devnull).open("w") as nowhere, _without_keras():
-            os.dup2(nowhere.fileno(), 2)
-            load_library("tensorflow")
+        with Path(os.devnull).open("w") as nowhere:
+            if os.environ.get("TF_CPP_MIN_LOG_LEVEL") != "0":
+                os.dup2(nowhere.fileno(), 2)
+            yield
     finally:
         os.dup2(standard_error, 2)
         os.close(standard_error)

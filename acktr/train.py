@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -29,16 +29,21 @@ def train(
     trainer: Trainer,
     settings: Settings,
     progress: Progress,
+    end: int,
     continuous_actions: int,
     evaluate: Callable[[], float],
+    report: Callable[[Metrics, list[Episode]], bool],
     signals: Signals,
     stopwatch: Stopwatch,
-) -> Generator[tuple[Metrics, list[Episode]], None, None]:
-    """Orders updates until `progress` reaches `settings.steps`, and yields after each."""
-    started, skips = time.perf_counter() - progress.seconds, 0
+) -> None:
+    """Orders updates until `progress` reaches `end`, or `report` returns False.
+
+    The schedules run out at `settings.steps`.
+    """
+    started, goes_on = time.perf_counter() - progress.seconds, True
     # NumPy's products are too small to gain from threads, which would only fight the environments' own.
     with threadpool_limits(1, "blas"):
-        while progress.steps < settings.steps:
+        while goes_on and progress.steps < end:
             stopwatch.lap("other")
             before = progress.steps
             max_kl = kl_bound(settings, before, continuous_actions)
@@ -47,36 +52,11 @@ def train(
             gamma = discount(settings, progress.reward_mean, progress.reward_square, lengths)
             order = Order(before, progress.updates, max_kl, rate, gamma, progress.usual_variance)
             update = trainer.update(order, stopwatch, signals.allowed)
-            report, values, returns = update.report, update.values.astype(float), update.returns.astype(float)
             stopwatch.warmed_up()
 
-            if not report.skipped:
-                _average_in(progress, update)
-            progress.steps += len(values)
-            progress.updates += 1
-            progress.rate_factor *= 1 if report.skipped else rate_change(settings, rate, report.kl)
-            progress.skipped_updates += bool(report.skipped)
-            progress.seconds, progress.budget = time.perf_counter() - started, settings.steps
-            progress.episodes += update.episodes
-            metrics = Metrics(
-                eplenmean=progress.mean("length"),
-                eprewmean=progress.mean("score"),
-                explained_variance=explained_variance(values, returns),
-                fps=progress.steps / progress.seconds,
-                nupdates=progress.updates,
-                policy_entropy=report.policy_entropy,
-                policy_loss=report.policy_loss,
-                total_timesteps=progress.steps,
-                value_loss=float(np.mean(np.square(returns - values))),
-                kl=report.kl,
-                max_kl=max_kl,
-                vFv=report.vFv,
-                learning_rate=rate,
-                time=progress.seconds,
-                scale=report.scale,
-                skipped_updates=progress.skipped_updates,
-                eval_return=math.nan,
-            )
+            _count(progress, update, rate_change(settings, rate, update.report.kl))
+            progress.seconds = time.perf_counter() - started
+            metrics = _metrics(progress, order, update)
             try:
                 if (every := settings.eval_every) and progress.steps // every > before // every:
                     with signals.allowed():
@@ -85,15 +65,51 @@ def train(
                 fault.step = progress.steps
                 raise
             finally:  # the update is reported even if its evaluation fails
-                yield metrics, update.episodes
+                goes_on = report(metrics, update.episodes)
 
-            skips = skips + 1 if report.skipped else 0
-            if skips == _MAX_SKIPS_IN_A_ROW:
+            if progress.skips_in_a_row == _MAX_SKIPS_IN_A_ROW:
+                progress.skips_in_a_row = 0
                 raise TrainingError(
-                    f"{skips} updates in a row were skipped, up to step {progress.steps:,}: "
-                    f"{report.skipped}. The largest observation was {update.largest_observation:.3g}, "
-                    f"and the largest return {np.abs(returns).max():.3g}."
+                    f"{_MAX_SKIPS_IN_A_ROW} updates in a row were skipped, up to step {progress.steps:,}: "
+                    f"{update.report.skipped}. The largest observation was {update.largest_observation:.3g}, "
+                    f"and the largest return {np.abs(update.returns).max():.3g}."
                 )
+
+
+def _count(progress: Progress, update: Update, rate_factor: float) -> None:
+    if update.report.skipped:
+        progress.skipped_updates += 1
+        progress.skips_in_a_row += 1
+    else:
+        _average_in(progress, update)
+        progress.rate_factor *= rate_factor
+        progress.skips_in_a_row = 0
+    progress.steps += len(update.values)
+    progress.updates += 1
+    progress.episodes += update.episodes
+
+
+def _metrics(progress: Progress, order: Order, update: Update) -> Metrics:
+    report, values, returns = update.report, update.values.astype(float), update.returns.astype(float)
+    return Metrics(
+        eplenmean=progress.mean("length"),
+        eprewmean=progress.mean("score"),
+        explained_variance=explained_variance(values, returns),
+        fps=progress.steps / progress.seconds,
+        nupdates=progress.updates,
+        policy_entropy=report.policy_entropy,
+        policy_loss=report.policy_loss,
+        total_timesteps=progress.steps,
+        value_loss=float(np.mean(np.square(returns - values))),
+        kl=report.kl,
+        max_kl=order.max_kl,
+        vFv=report.vFv,
+        learning_rate=order.learning_rate,
+        time=progress.seconds,
+        scale=report.scale,
+        skipped_updates=progress.skipped_updates,
+        eval_return=math.nan,
+    )
 
 
 def _average_in(progress: Progress, update: Update) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
+from acktr.common.randomness import GlobalRandomness
 from acktr.common.stopwatch import Stopwatch
 from acktr.common.task import Task
 from acktr.common.vector import EnvironmentFault
@@ -35,12 +36,16 @@ class LocalTrainer:
         self._stored, self._first_environment = stored, team.own.start or 0
         self._runner: Runner | None = None
         self._learner: Learner | None = None
+        self._randomness = GlobalRandomness()
 
     def start(self, backend: str, steps: int) -> str:
         policy, settings, team = self._policy, self._settings, self._team
         if self._runner is None:
             starts = seeds(settings, Stream.ENVIRONMENTS, steps)  # so that no episode is played twice
-            environments = self._task.open(backend, settings.num_envs, starts, settings.env_timeout, team.own)
+            with self._randomness.in_force():
+                environments = self._task.open(
+                    backend, settings.num_envs, starts, settings.env_timeout, team.own
+                )
             self._runner = Runner(environments, policy, settings, self._task.time_limit, team)
         if self._learner is None:
             seed = int(seeds(settings, Stream.CURVATURE).generate_state(1)[0])
@@ -55,14 +60,16 @@ class LocalTrainer:
         rng = np.random.default_rng(seeds(self._settings, Stream.ACTIONS, order.updates))
         with tf.device(self._policy.device):
             try:
-                with interruptible():
+                with self._randomness.in_force(), interruptible():
                     rollout = runner.collect(rng, order.gamma, stopwatch)
             except EnvironmentFault as fault:
                 fault.step = order.steps + runner.steps_in_rollout
                 fault.index = None if fault.index is None else fault.index + self._first_environment
                 raise
             report = learner.update(rollout, order, stopwatch)
-        self._policy.adapt(rollout.observations, runner.environments.count, self._team)
+        if not rollout.adapted:
+            self._policy.adapt(rollout.observations, runner.environments.count, self._team)
+        self._policy.refresh()
         return Update(
             report,
             [e._replace(environment=e.environment + self._first_environment) for e in rollout.episodes],

@@ -14,7 +14,10 @@ from acktr.errors import InputError
 
 @dataclass(frozen=True)
 class Actions:
-    """One choice for each element, or a Box whose bounded elements the policy sees as [−1, 1]."""
+    """One choice for each element, or a Box whose bounded elements the policy sees as [−1, 1].
+
+    It sees the others in `units` that training finds: see `widening`.
+    """
 
     shape: tuple[int, ...]
     dtype: str
@@ -58,7 +61,7 @@ class Actions:
         """A Box's centre and radius, and the bounds that an action is clipped to: each [1, elements]."""
         largest, bounded = self._largest, self.bounded
         low, high = (np.clip(np.array([bound], float), -largest, largest) for bound in (self.low, self.high))
-        # Unbounded on either side, it starts near 0 in units of 1.
+        # Unbounded on either side, it starts at its point nearest to 0.
         centre, radius = np.where(bounded, (high + low) / 2, np.clip(0, low, high)), (high - low) / 2
         return centre, np.where(bounded, radius, 1), low, high
 
@@ -66,6 +69,17 @@ class Actions:
     def bounded(self) -> np.ndarray:
         """Which of a Box's elements have both bounds."""
         return (np.array(self.low) > -self._largest) & (np.array(self.high) < self._largest)
+
+    @property
+    def has_units(self) -> bool:
+        return not (self.classes or self.bounded.all())
+
+    @property
+    def reach(self) -> tuple[np.ndarray, np.ndarray]:
+        """The policy's least and greatest actions that are not clipped, in units of 1: each [1, elements]."""
+        centre, _, low, high = self.geometry
+        lowest, highest = np.where(self.bounded, -1, low - centre), np.where(self.bounded, 1, high - centre)
+        return lowest.astype(np.float32), highest.astype(np.float32)
 
     @property
     def _largest(self) -> float:
@@ -81,13 +95,13 @@ class Actions:
             scores = np.where(masks, np.nan_to_num(scores), -np.inf)
         return np.argmax(scores[:, self.slots], axis=-1)
 
-    def decode(self, actions: np.ndarray) -> np.ndarray:
+    def decode(self, actions: np.ndarray, units: np.ndarray | float = 1) -> np.ndarray:
         """The policy's actions [B, elements] → [B, *shape], inside the space."""
         if self.classes:
             inside = actions + self.starts
         else:
             centre, radius, low, high = self.geometry
-            inside = np.fmin(np.fmax(centre + radius * actions.astype(float), low), high)
+            inside = np.fmin(np.fmax(centre + radius * units * actions.astype(float), low), high)
             inside = inside if self.dtype.startswith("float") else np.rint(inside)
         return inside.astype(self.dtype).reshape(len(actions), *self.shape)
 

@@ -1,10 +1,11 @@
 """Atari games with the standard preprocessing, in ale-py's C++ vector environment or in Gymnasium.
 
 An observation is the last four frames, each the maximum of two screens, grey and 84×84, with four emulator
-frames to a step. A game starts with up to 30 no-ops and FIRE. Rewards are raw and episodes are whole games.
+frames to a step unless the id says otherwise. A game starts with up to 30 no-ops and FIRE. Rewards are raw
+and episodes are whole games.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -15,18 +16,34 @@ from acktr.common.cores import usable_cores
 from acktr.common.vector import Environments, Step
 
 FRAME_STACK = 4
+_FRAME_SKIP = 4
+_NOOPS = 30
 _FIRE = 1  # its index, in the games that have it
 _EMULATOR_OPTIONS = {"game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
 
 
-def is_atari(spec: EnvSpec) -> bool:
-    return spec.entry_point == "ale_py.env:AtariEnv" and spec.kwargs.get("obs_type") != "ram"
+def is_atari(spec: EnvSpec, arguments: Mapping[str, Any]) -> bool:
+    """Whether it is a game, seen through its screen."""
+    is_game = spec.entry_point == "ale_py.env:AtariEnv"
+    return is_game and {**spec.kwargs, **arguments}.get("obs_type") != "ram"
 
 
 def is_stock_game(spec: EnvSpec) -> bool:
     """Whether the vector environment can honour everything that the spec asks for."""
-    known = set(spec.kwargs) <= {*_EMULATOR_OPTIONS, "frameskip"}
-    return is_atari(spec) and known and not (spec.additional_wrappers or spec.max_episode_steps)
+    known = set(spec.kwargs) <= {*_EMULATOR_OPTIONS, "frameskip"} and isinstance(_frame_skip(spec), int)
+    return is_atari(spec, {}) and known and not (spec.additional_wrappers or spec.max_episode_steps)
+
+
+def has_noop(game: gym.Env[Any, Any]) -> bool:
+    """A few board games have none, and a joystick's continuous actions have no names."""
+    is_discrete = isinstance(game.action_space, gym.spaces.Discrete)
+    return is_discrete and game.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
+
+
+def _frame_skip(spec: EnvSpec) -> Any:
+    """A number, or a range to draw from. The NoFrameskip ids have 1, as they expect a wrapper to skip."""
+    own = spec.kwargs.get("frameskip", _FRAME_SKIP)
+    return _FRAME_SKIP if own == 1 else own
 
 
 def _lost_life(lives: Any, before: Any) -> Any:
@@ -47,14 +64,13 @@ def _silence_emulator() -> None:
 
 
 class AleEnvironments(Environments):
-    backend = "ale"
+    backend, can_restart = "ale", False
 
     def __init__(self, spec: EnvSpec, seeds: Sequence[int]) -> None:
         from ale_py.vector_env import AtariVectorEnv
 
         _silence_emulator()
         self._seeds, self.count = np.array(seeds), len(seeds)
-        # The spec's frameskip is left out: it is 1 for the NoFrameskip ids, which expect a wrapper to skip.
         options = {key: value for key, value in spec.kwargs.items() if key in _EMULATOR_OPTIONS}
         # episodic_life stays off, as ale-py would restart the whole game at the first lost life.
         self._games = AtariVectorEnv(
@@ -62,6 +78,7 @@ class AleEnvironments(Environments):
             num_threads=min(self.count, usable_cores()),
             autoreset_mode="SameStep",
             reward_clipping=False,
+            frameskip=_frame_skip(spec),
             **options,
         )
         self._has_fire = self._games.ale.get_action_set()[_FIRE].name == "FIRE"
@@ -90,7 +107,7 @@ class _PressFire(gym.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:
         super().__init__(env)
-        self._has_fire = env.get_wrapper_attr("get_action_meanings")()[_FIRE] == "FIRE"
+        self._has_fire = has_noop(env) and env.get_wrapper_attr("get_action_meanings")()[_FIRE] == "FIRE"
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -112,5 +129,9 @@ class _PressFire(gym.Wrapper[Any, Any, Any, Any]):
 def make_game(spec: EnvSpec, frame_stack: int, **options: Any) -> gym.Env[Any, Any]:
     """One game in Gymnasium, as the vector environment presents it."""
     _silence_emulator()
-    game = gym.wrappers.AtariPreprocessing(gym.make(spec, frameskip=1, **options))
+    skip = options.pop("frameskip", _frame_skip(spec))
+    # The emulator draws a random skip itself, and then shows only the last screen.
+    own, wrappers = (1, skip) if isinstance(skip, int) else (tuple(skip), 1)
+    game = gym.make(spec, frameskip=own, **options)
+    game = gym.wrappers.AtariPreprocessing(game, _NOOPS if has_noop(game) else 0, wrappers)
     return gym.wrappers.FrameStackObservation(_PressFire(game), frame_stack)

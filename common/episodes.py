@@ -36,3 +36,11 @@ class EpisodeTracker:
     def forget(self, which: np.ndarray) -> None:
         """Drops the episodes in progress there."""
         self._scores[which] = self._lengths[which] = 0
+
+
+def ages_after(before: np.ndarray, ended: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """The length of each episode after each step, [T, environments], from those `before` the first."""
+    steps = before + np.cumsum(valid, axis=0)
+    at_last_end = np.maximum.accumulate(np.where(ended, steps, 0), axis=0)
+    steps[1:] -= at_last_end[:-1]
+    return steps

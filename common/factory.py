@@ -1,5 +1,6 @@
 """Makes one environment as the agent sees it: with the user's arguments, wrappers and frame stack."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,32 +20,41 @@ class Customisation:
     wrappers: tuple[str, ...] = ()
     frame_stack: int = 0
     action_masks: bool = True
-    folder: str | None = None  # where the user's modules and files are
 
     @property
     def changes_task(self) -> bool:
         return bool(self.env_kwargs or self.wrappers or self.frame_stack)
 
 
+class _Copied(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
+    """An environment may return its own buffer each time. A wrapper that keeps observations needs copies."""
+
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self)
+        gym.ObservationWrapper.__init__(self, env)
+
+    def observation(self, observation: Any) -> Any:
+        return copy.deepcopy(observation)
+
+
 def make(source: Any, custom: Customisation, **options: Any) -> gym.Env[Any, Any]:
     """`source` is a spec, a factory or an instance. Options such as `render_mode` join its arguments."""
-    is_atari = isinstance(source, EnvSpec) and atari.is_atari(source)
+    arguments = {**copy.deepcopy(dict(custom.env_kwargs)), **options}  # an environment may change its own
+    is_atari = isinstance(source, EnvSpec) and atari.is_atari(source, arguments)
     try:
-        with imports.inside(custom.folder):
-            arguments = {**custom.env_kwargs, **options}
-            if Path(str(arguments.get("xml_file"))).is_file():
-                # Gymnasium looks for a bare name among its own models.
-                arguments["xml_file"] = str(Path(arguments["xml_file"]).absolute())
-            env = _bare(source, arguments, custom.frame_stack)
-            for text in custom.wrappers:
-                env = _wrap(env, text)
+        if "xml_file" in arguments and Path(arguments["xml_file"]).is_file():
+            # Gymnasium looks for a bare name among its own models.
+            arguments["xml_file"] = str(Path(arguments["xml_file"]).absolute())
+        env = _bare(source, arguments, custom.frame_stack)
+        for text in custom.wrappers:
+            env = _wrap(env, text)
     except InputError:
         raise
     except Exception as error:
         name = getattr(source, "id", None) or imports.path_of(source) or "The environment"
         raise InputError(f"{name} cannot be made: {describe(error)}") from error
     stacks = custom.frame_stack > 1 and not is_atari
-    return gym.wrappers.FrameStackObservation(env, custom.frame_stack) if stacks else env
+    return gym.wrappers.FrameStackObservation(_Copied(env), custom.frame_stack) if stacks else env
 
 
 def accepts(factory: Callable[..., Any], keyword: str) -> bool:
@@ -59,7 +69,7 @@ def is_env_class(candidate: Any) -> bool:
 def _bare(source: Any, arguments: dict[str, Any], frame_stack: int) -> gym.Env[Any, Any]:
     if isinstance(source, gym.Env):
         return source
-    if isinstance(source, EnvSpec) and atari.is_atari(source):
+    if isinstance(source, EnvSpec) and atari.is_atari(source, arguments):
         return atari.make_game(source, frame_stack or atari.FRAME_STACK, **arguments)
     if isinstance(source, EnvSpec):
         arguments = {"disable_env_checker": True, **arguments}  # the back ends check every step
@@ -67,7 +77,10 @@ def _bare(source: Any, arguments: dict[str, Any], frame_stack: int) -> gym.Env[A
     render_mode = arguments.pop("render_mode", None)
     if render_mode and accepts(source, "render_mode"):
         arguments["render_mode"] = render_mode
-    env = legacy.modernised(source(**arguments))
+    made = source(**arguments)
+    if (hasattr(made, "num_envs") and hasattr(made, "step_async")) or isinstance(made, gym.vector.VectorEnv):
+        raise InputError("A factory must return one environment. Pass a vector environment itself instead.")
+    env = legacy.modernised(made)
     if not isinstance(env, gym.Env):
         raise InputError(f"The factory must return an environment, not {type(env).__name__}.")
     if render_mode and env.render_mode != render_mode:
@@ -80,7 +93,8 @@ def _wrap(env: gym.Env[Any, Any], text: str) -> gym.Env[Any, Any]:
     wrapper = imports.load(path if ":" in path else f"gymnasium.wrappers:{path}")
     if not is_env_class(wrapper) and imports.is_installed(wrapper):
         raise InputError(f"{path} is neither a wrapper class nor a function of your own project.")
-    wrapped = legacy.modernised(wrapper(env, *arguments, **keywords))
+    is_gymnasiums = wrapper.__module__.startswith("gymnasium.")  # one of the user's may look at `self.env`
+    wrapped = legacy.modernised(wrapper(_Copied(env) if is_gymnasiums else env, *arguments, **keywords))
     if not isinstance(wrapped, gym.Env):
         raise InputError(f"The wrapper {path} must return an environment, not {type(wrapped).__name__}.")
     return wrapped

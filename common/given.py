@@ -4,27 +4,46 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import vector
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
-from acktr.common.vector import EnvironmentFault, Environments, Interface, Step, seed_global_generators
+from acktr.common.attributes import attribute
+from acktr.common.randomness import seed_global_generators
+from acktr.common.vector import EnvironmentFault, Environments, Interface, Step
 from acktr.errors import InputError
+
+_TRANSFORMS = (vector.VectorObservationWrapper, vector.VectorActionWrapper, vector.VectorRewardWrapper)
 
 
 class GivenEnvironments(Environments):
     backend = "given"
 
-    def __init__(self, vector: VectorEnv[Any, Any, Any], interface: Interface, seeds: Sequence[int]) -> None:
-        self._vector, self._interface, self.count = vector, interface, vector.num_envs
+    def __init__(self, envs: VectorEnv[Any, Any, Any], interface: Interface, seeds: Sequence[int]) -> None:
+        self._vector, self._interface, self.count = envs, interface, envs.num_envs
         # Only these two take a seed per environment. They share `metadata` between instances, too.
-        core: Any = vector.unwrapped
+        core: Any = envs.unwrapped
         per_environment = isinstance(core, SyncVectorEnv | AsyncVectorEnv)
         self._seed: Any = list(seeds) if per_environment else seeds[0]
-        declared = vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(core, "autoreset_mode", declared))
-        self.idles = self._mode == AutoresetMode.NEXT_STEP
+        declared = envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        mode = AutoresetMode(getattr(core, "autoreset_mode", declared))
+
+        # A wrapper with a state may take one environment's reset for that of all.
+        stateful = [wrapper for wrapper in _wrappers(envs) if not _only_transforms(wrapper)]
+        resets_singly = per_environment or getattr(core, "can_restart", False)
+        self._is_same_step = mode == AutoresetMode.SAME_STEP
+        self._we_reset = mode == AutoresetMode.DISABLED or (
+            mode == AutoresetMode.NEXT_STEP and resets_singly and not stateful  # which spares an idle step
+        )
+        self.idles = not (self._is_same_step or self._we_reset)
+        self.can_restart = self._we_reset or (
+            resets_singly and all(isinstance(wrapper, RecordEpisodeStatistics) for wrapper in stateful)
+        )
         self._ended = np.zeros(self.count, bool)
-        self._ask_masks = getattr(core, "action_masks", None)
-        if interface.masked and per_environment and all(core.call("has_wrapper_attr", "action_masks")):
+        self._ask_masks = next(
+            (w.action_masks for w in (*_wrappers(envs), core) if hasattr(w, "action_masks")), None
+        )
+        if not self._ask_masks and per_environment and all(core.call("has_wrapper_attr", "action_masks")):
             self._ask_masks = lambda: core.call("action_masks")
 
     def reset(self) -> np.ndarray:
@@ -33,7 +52,7 @@ class GivenEnvironments(Environments):
             observations, info = self._vector.reset(seed=self._seed)
             if not isinstance(info, dict):
                 raise InputError("Its info should be a dict. Remove the DictInfoToList wrapper.")
-            self._read_masks([info])
+            self._read_masks(info, np.ones(self.count, bool))
             return self._pack(observations)
         except Exception as error:
             raise EnvironmentFault.caused_by(error, None) from error
@@ -41,23 +60,30 @@ class GivenEnvironments(Environments):
     def step(self, actions: np.ndarray) -> Step:
         try:
             raw, rewards, terminated, truncated, info = self._vector.step(actions)
+            # Copies, as a vector environment may reuse its arrays.
             final = observations = self._pack(raw)
-            infos, idle, self._ended = [info], self._ended & self.idles, terminated | truncated
-            if self._ended.any() and self._mode == AutoresetMode.SAME_STEP:
-                final = observations.copy()
-                final[self._ended] = [
-                    self._interface.observations.pack(o) for o in info["final_obs"][self._ended]
-                ]
-            elif self._ended.any() and self._mode == AutoresetMode.DISABLED:
-                raw, fresh = self._vector.reset(options={"reset_mask": self._ended})
-                observations, infos = self._pack(raw), [info, fresh]
-            self._read_masks(infos)
+            rewards = np.array(rewards, float).reshape(self.count)
+            terminated, truncated = np.array([terminated, truncated], bool).reshape(2, self.count)
+            life_lost, reported = np.array(info.get("life_lost", False)), info.get("monitored")
+            idle, self._ended = self._ended & self.idles, terminated | truncated
+            # No action follows an ended episode's last mask.
+            self._read_masks(info, ~self._ended | self._is_same_step)
+            if self._ended.any() and self._is_same_step:
+                final = self._last_observations(observations, info, truncated & ~terminated)
+            elif self._ended.any() and self._we_reset:
+                observations = observations.copy()
+                observations[self._ended] = self.restart(self._ended)
         except Exception as error:
             raise EnvironmentFault.caused_by(error, None) from error
-        life_lost, reported = info.get("life_lost", False), info.get("monitored")
-        # Copies, as a vector environment may reuse its arrays.
-        rewards, terminated, truncated, life_lost = map(np.array, (rewards, terminated, truncated, life_lost))
         return Step(observations, rewards, terminated, truncated, final, life_lost, idle, reported)
+
+    def restart(self, which: np.ndarray) -> np.ndarray:
+        try:
+            observations, info = self._vector.reset(options={"reset_mask": which.copy()})
+            self._read_masks(info, which, kept=self.masks)
+            return self._pack(observations)[which]
+        except Exception as error:
+            raise EnvironmentFault.caused_by(error, None) from error
 
     def close(self) -> None:
         """It is the user's to close."""
@@ -65,19 +91,54 @@ class GivenEnvironments(Environments):
     def _pack(self, observations: Any) -> np.ndarray:
         return self._interface.observations.pack(observations, (self.count,)).copy()  # its buffer is reused
 
-    def _read_masks(self, infos: Sequence[dict[str, Any]]) -> None:
-        """Later infos override earlier ones. After an episode's end, an idle step's mask does not matter."""
-        found: dict[int, Any] = {}
-        if self._interface.masked and self._ask_masks:
-            found = dict(enumerate(self._ask_masks()))
-        elif self._interface.masked:
-            for info in (info for info in infos if "action_mask" in info):
-                present = np.flatnonzero(info.get("_action_mask", np.ones(self.count)))
-                found |= {int(index): info["action_mask"][index] for index in present}
-        self.masks = np.ones((self.count, self._interface.actions.size), bool) if found else None
-        for index, mask in found.items():
-            if self.masks is not None and not (self.idles and self._ended[index]):
-                try:
-                    self.masks[index] = self._interface.actions.checked_mask(mask)
-                except ValueError as error:
-                    raise EnvironmentFault(index, str(error)) from None
+    def _last_observations(self, started: np.ndarray, info: dict[str, Any], cut: np.ndarray) -> np.ndarray:
+        """Only an episode that was `cut` by a time limit needs its last one."""
+        final, given = started.copy(), info.get("final_obs", info.get("final_observation"))
+        for index in np.flatnonzero(cut if given is None else self._ended).tolist():
+            last = None if given is None else _row(given, index)
+            if last is not None:
+                final[index] = self._interface.observations.pack(last)
+            elif cut[index]:
+                raise InputError(
+                    "It truncated an episode without giving its last observation. In same-step autoreset, "
+                    "put that in info['final_obs'], which has an entry for each environment."
+                )
+        return final
+
+    def _read_masks(self, info: dict[str, Any], rows: np.ndarray, kept: np.ndarray | None = None) -> None:
+        """Those of these rows. The others have the `kept` ones, or allow everything."""
+        if not self._interface.masked:
+            return
+        if self._ask_masks:
+            found, present = self._ask_masks(), rows
+        else:
+            found = info.get("action_mask")
+            flagged = info.get("_action_mask", rows)  # a VecEnv that kept no reset infos gives none
+            present = rows & (found is not None and len(flagged) == self.count and np.asarray(flagged))
+        if kept is None and not present.any():
+            self.masks = None
+            return
+        self.masks = np.ones((self.count, self._interface.actions.size), bool)
+        if kept is not None:
+            self.masks[~rows] = kept[~rows]
+        for index in np.flatnonzero(present).tolist():
+            try:
+                self.masks[index] = self._interface.actions.checked_mask(found[index])
+            except ValueError as error:
+                raise EnvironmentFault(index, str(error)) from None
+
+
+def _wrappers(envs: Any) -> list[Any]:
+    return [envs, *_wrappers(envs.env)] if isinstance(envs, vector.VectorWrapper) else []
+
+
+def _only_transforms(wrapper: Any) -> bool:
+    is_gymnasiums = type(wrapper).__module__.startswith("gymnasium.")
+    return is_gymnasiums and isinstance(wrapper, _TRANSFORMS) and attribute(wrapper, "obs_rms") is None
+
+
+def _row(batch: Any, index: int) -> Any:
+    """Of an array of observations, or of a dict of arrays."""
+    if isinstance(batch, dict):
+        return {key: _row(inner, index) for key, inner in batch.items()}
+    return batch[index]

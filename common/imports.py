@@ -1,59 +1,48 @@
 """Import paths, `module:name`, by which flags and files name the user's code.
 
 A path may come from someone else's file, so it must not become a way to call anything with any arguments.
+Modules come from the working directory and the installed packages, never from a folder that a file names.
 """
 
 import ast
-import contextlib
 import gc
 import importlib
 import site
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 
 from acktr.errors import InputError, describe, suggestion
 
 
-class Origin(NamedTuple):
-    """What a worker needs before it can unpickle what its own trainer sends it."""
-
-    folder: str | None
-    module: str | None  # the one that registers the id, and may do more
-
-    def unpack(self, recipe: bytes) -> Any:
-        with inside(self.folder):
-            if self.module:
-                load_module(self.module)
-            try:
-                return cloudpickle.loads(recipe)
-            except Exception as error:
-                raise InputError(f"Its worker cannot load it: {describe(error)}") from error
-
-
-@contextlib.contextmanager
-def inside(folder: str | None) -> Iterator[None]:
-    """Works in the folder that a run started in, if it still exists, so that its relative paths hold."""
-    if str(Path.cwd()) not in sys.path:  # a console script does not search it
-        sys.path.append(str(Path.cwd()))
-    if folder and Path(folder).is_dir() and sys.path[0] != folder:
-        sys.path.insert(0, folder)  # ahead of any module of the same name here
-    with contextlib.chdir(folder) if folder and Path(folder).is_dir() else contextlib.nullcontext():
-        yield
+def unpack(recipe: bytes, module: str | None) -> Any:
+    """What a worker's own trainer has sent it. The `module` registers the task's id, and may do more."""
+    if module:
+        load_module(module)
+    _search_working_directory()
+    try:
+        return cloudpickle.loads(recipe)
+    except Exception as error:
+        raise InputError(f"Its worker cannot load it: {describe(error)}") from error
 
 
 def load_module(name: str) -> ModuleType:
     if not _may_import(name):
         raise InputError(f"{name} is not the name of a module of yours. Write it as in an import statement.")
+    _search_working_directory()
     try:
         return importlib.import_module(name)
     except Exception as error:
         raise InputError(
             f"Cannot import {name}, here or among the installed packages: {type(error).__name__}: {error}."
+            + (
+                " Work in its project's folder, or install it."
+                if isinstance(error, ModuleNotFoundError)
+                else ""
+            )
         ) from error
 
 
@@ -97,6 +86,12 @@ def parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:
         return path.strip(), [ast.literal_eval(argument) for argument in call.args], keywords
     except (SyntaxError, ValueError, AttributeError, TypeError):
         raise InputError(f"Cannot read {text}. Write module:Name(key=value), with plain values.") from None
+
+
+def _search_working_directory() -> None:
+    """A console script does not. The empty entry is wherever the process is at each import."""
+    if "" not in sys.path:
+        sys.path.append("")
 
 
 def _may_import(module: str) -> bool:

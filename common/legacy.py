@@ -1,23 +1,15 @@
-"""Environments written for `gym`, and baselines' `VecEnv`s, behind Gymnasium's interfaces."""
+"""Environments written for `gym`, behind Gymnasium's interface."""
 
 import inspect
 import sys
-from collections.abc import Sequence
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
-import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 
 
 def modernised(env: Any) -> Any:
-    """A `gym` environment or a `VecEnv` in its adapter, and anything else as it is."""
-    if isinstance(env, gym.Env | VectorEnv | type):
-        return env
-    if hasattr(env, "num_envs") and hasattr(env, "step_async") and not hasattr(env, "single_action_space"):
-        return VecEnvAdapter(env)
+    """A `gym` environment in its adapter, and anything else as it is."""
     return GymAdapter(env) if is_gym_class(type(env)) else env
 
 
@@ -35,7 +27,10 @@ class GymAdapter(gym.Env[Any, Any]):
 
     def __init__(self, env: Any, render_mode: str | None = None) -> None:
         self.adapted, self.render_mode = env, render_mode or getattr(env, "render_mode", None)
-        self.observation_space, self.action_space = _space(env.observation_space), _space(env.action_space)
+        self.observation_space, self.action_space = (
+            gymnasium_space(env.observation_space),
+            gymnasium_space(env.action_space),
+        )
         old = env.metadata
         self.metadata = {
             "render_modes": old.get("render_modes") or old.get("render.modes", []),
@@ -71,50 +66,15 @@ class GymAdapter(gym.Env[Any, Any]):
     def close(self) -> None:
         self.adapted.close()
 
+    def layers(self) -> list[Any]:
+        """Its wrappers, from the outermost, and the environment within them."""
+        layers = [self.adapted]
+        while layers[-1] is not self.adapted.unwrapped and hasattr(layers[-1], "env"):
+            layers.append(layers[-1].env)
+        return layers
+
     def _takes_mode(self) -> bool:
         return "mode" in inspect.signature(self.adapted.unwrapped.render).parameters
-
-
-class VecEnvAdapter(VectorEnv[Any, Any, Any]):
-    """A time limit is told from a termination only where `info` has the true last observation."""
-
-    def __init__(self, env: Any) -> None:
-        self._env, self.num_envs = env, env.num_envs
-        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
-        self.single_observation_space = _space(env.observation_space)
-        self.single_action_space = _space(env.action_space)
-        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        observations = self._env.reset()
-        return observations, _masks_in(getattr(self._env, "reset_infos", []))
-
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        observations, rewards, done, infos = self._env.step(actions)
-        final, truncated = np.empty(self.num_envs, object), np.zeros(self.num_envs, bool)
-        if np.any(done):
-            rows = gym.vector.utils.iterate(self.observation_space, observations)
-            for index, (observation, info) in enumerate(zip(rows, infos, strict=True)):
-                final[index] = info.get("terminal_observation", observation)
-                truncated[index] = (
-                    done[index] and "terminal_observation" in info and info.get("TimeLimit.truncated")
-                )
-        # An ended episode's info has the mask of its last observation, not of the new episode's first.
-        starts = getattr(self._env, "reset_infos", [{}] * self.num_envs)
-        merged = _masks_in(
-            [start if ended else info for info, start, ended in zip(infos, starts, done, strict=True)]
-        )
-        episodes = {index: info["episode"] for index, info in enumerate(infos) if "episode" in info}
-        merged |= {
-            "final_obs": final,
-            "monitored": {i: (float(e["r"]), int(e["l"])) for i, e in episodes.items()},
-        }
-        return observations, np.asarray(rewards), np.asarray(done, bool) & ~truncated, truncated, merged
-
-
-def _masks_in(infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    masks = [info.get("action_mask") for info in infos]
-    return {"action_mask": masks, "_action_mask": [mask is not None for mask in masks]}
 
 
 def _passes_seed(env: Any) -> bool:
@@ -127,7 +87,7 @@ def _passes_seed(env: Any) -> bool:
     ) and _passes_seed(env.env)
 
 
-def _space(space: Any) -> Any:
+def gymnasium_space(space: Any) -> Any:
     """A `gym` space as Gymnasium's. Any other is left to be refused by its name."""
     if isinstance(space, gym.Space):
         return space
@@ -141,7 +101,7 @@ def _space(space: Any) -> Any:
     if "MultiBinary" in kinds:
         return spaces.MultiBinary(space.n)
     if "Tuple" in kinds:
-        return spaces.Tuple(map(_space, space.spaces))
+        return spaces.Tuple(map(gymnasium_space, space.spaces))
     if "Dict" in kinds:
-        return spaces.Dict({key: _space(inner) for key, inner in space.spaces.items()})
+        return spaces.Dict({key: gymnasium_space(inner) for key, inner in space.spaces.items()})
     return space

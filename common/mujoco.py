@@ -29,6 +29,7 @@ _MODULES = {
     "Swimmer": "swimmer",
     "Walker2d": "walker2d",
 }
+_SEE_CONTACTS = ("Humanoid", "HumanoidStandup")  # by default, EnvPool gives their v4 zeros for these forces
 NO_OPENGL = "MuJoCo cannot render here. On Debian or Ubuntu, run: sudo apt install libegl1 libgl1-mesa-dri"
 
 
@@ -115,6 +116,7 @@ class EnvPoolEnvironments(Environments):
             num_threads=min(self.count, usable_cores()),
             env_seed=list(seeds),
             max_episode_steps=spec.max_episode_steps,
+            **({"post_constraint": True} if spec.name in _SEE_CONTACTS else {}),
         )
         self._ids = self._pool.all_env_ids
         self._fields = operator.itemgetter(

@@ -1,4 +1,4 @@
-"""Running standardisation of observations and rewards."""
+"""Running moments, and the standardisation of observations by them."""
 
 from typing import Any, NamedTuple, Self
 
@@ -8,7 +8,7 @@ from acktr.team import ALONE, Team
 
 LIMIT = 10.0  # standard deviations
 _LOWEST, _HIGHEST = np.array(-LIMIT), np.array(LIMIT)  # which NumPy need not convert at each step
-_RESOLUTION = 1e-12  # smaller deviations, absolute or relative to the mean, are rounding noise
+_RESOLUTION = 1e-12  # a smaller deviation, relative to the mean, is the rounding of a constant
 
 
 class Moments(NamedTuple):
@@ -35,43 +35,45 @@ class RunningMoments:
     """The mean and variance of all rows so far."""
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
-        self.set_state({"count": np.zeros(()), "mean": np.zeros(shape), "variance": np.ones(shape)})
+        self.set_state({"count": np.zeros(()), "mean": np.zeros(shape), "variance": np.zeros(shape)})
 
     def update(self, rows: np.ndarray, team: Team = ALONE) -> None:
-        count, mean, variance = Moments(self.count, self.mean, self.variance).merge(Moments.of(rows, team))
-        self.set_state({"count": count, "mean": mean, "variance": variance})
+        moments = Moments.of(rows, team)
+        if self.count:
+            moments = Moments(self.count, self.mean, self.variance).merge(moments)
+        self.set_state(
+            {"count": np.float64(moments.rows), "mean": moments.mean, "variance": moments.variance}
+        )
 
-    def standardize(self, rows: np.ndarray) -> np.ndarray:
-        return self.rescale(rows - self._mean_row)
+    def standardize(self, rows: np.ndarray, clip: bool = False) -> np.ndarray:
+        """Beyond ±10 they grow only as a logarithm, so outliers stay apart and yet do no harm.
 
-    def rescale(self, rows: np.ndarray) -> np.ndarray:
-        return np.minimum(np.maximum(rows * self.inverse_std, _LOWEST), _HIGHEST).astype(np.float32)
+        A feature that has never varied is 0, whatever its value is now: it has no unit to be measured in.
+        """
+        scores = (rows - self._mean_row) * self.inverse_std
+        inside = np.minimum(np.maximum(scores, _LOWEST), _HIGHEST)
+        if not clip and np.count_nonzero(excess := scores - inside):
+            inside += np.copysign(np.log1p(np.abs(excess)), excess)
+        return inside.astype(np.float32)
 
     def state(self) -> dict[str, np.ndarray]:
         return {"count": self.count, "mean": self.mean, "variance": self.variance}
 
-    def set_state(self, state: dict[str, np.ndarray]) -> None:
+    def set_state(self, state: dict[str, Any]) -> None:
         self.count, self.mean, self.variance = state["count"], state["mean"], state["variance"]
         self._mean_row = self.mean[None]  # as rows, they need no broadcasting for a lone environment
-        self.inverse_std = 1 / (np.sqrt(self.variance) + _RESOLUTION * (1 + np.abs(self._mean_row)))
+        std = np.sqrt(self.variance)[None]
+        self.inverse_std = 1 / np.where(std > _RESOLUTION * np.abs(self._mean_row), std, np.inf)
 
 
-class RewardScaler:
-    """Divides rewards by the running deviation of the discounted return, so that values stay near 1."""
+def with_steady_constants(rows: np.ndarray) -> np.ndarray:
+    """Rounds the constant columns of a float32 space, as an environment may round only some observations.
 
-    def __init__(self, moments: RunningMoments, count: int) -> None:
-        self._moments, self._returns = moments, np.zeros(count)
-
-    def forget(self, which: np.ndarray) -> None:
-        self._returns[which] = 0
-
-    def __call__(
-        self, rewards: np.ndarray, ended: np.ndarray, gamma: float, team: Team = ALONE
-    ) -> np.ndarray:
-        """Both are [T, environments]."""
-        returns = np.empty(rewards.shape)
-        for t, (reward, goes_on) in enumerate(zip(rewards, ~ended, strict=True)):
-            returns[t] = gamma * self._returns + reward
-            self._returns = returns[t] * goes_on
-        self._moments.update(returns.ravel(), team)
-        return self._moments.rescale(rewards)
+    A column that varies more finely than float32 can tell is left as it is.
+    """
+    rounded = rows.astype(np.float32)
+    if not (same := (rounded == rounded[0]).all(axis=0)).any():
+        return rows
+    finer = rows != rounded
+    spread = rows.max(axis=0, where=finer, initial=-np.inf) - rows.min(axis=0, where=finer, initial=np.inf)
+    return np.where(same & (spread <= _RESOLUTION * np.abs(rows[0])), rounded, rows)

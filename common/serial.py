@@ -11,7 +11,8 @@ import gymnasium as gym
 import numpy as np
 
 from acktr.common.legacy import innermost
-from acktr.common.vector import EnvironmentFault, Environments, Interface, Step, seed_global_generators
+from acktr.common.randomness import seed_global_generators
+from acktr.common.vector import EnvironmentFault, Environments, Interface, Step
 from acktr.errors import InputError
 
 Factory = Callable[[], gym.Env[Any, Any]]

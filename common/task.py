@@ -1,26 +1,27 @@
 """What the user asked to train on, and the choice of a back end for it."""
 
-import copy
-import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from acktr.common import atari, factory, imports, legacy, mujoco, registry
 from acktr.common.actions import Actions
+from acktr.common.attributes import attribute, running_normalizer
 from acktr.common.factory import Customisation
 from acktr.common.given import GivenEnvironments
+from acktr.common.legacy_vector import VecEnvAdapter, is_foreign
 from acktr.common.observations import Observations
+from acktr.common.randomness import GlobalRandomness
 from acktr.common.serial import SerialEnvironments
 from acktr.common.vector import Environments, Interface, environment_seeds
+from acktr.common.watch import Watch
 from acktr.common.workers import WorkerEnvironments, can_serve
-from acktr.errors import InputError, RunWarning, missing_extra
+from acktr.errors import InputError, missing_extra
 
 EnvLike = str | gym.Env[Any, Any] | VectorEnv[Any, Any, Any] | Callable[..., Any]
 _UNCHANGED = Customisation()
@@ -31,78 +32,99 @@ class Task:
     """An environment given by name, as a factory, as an instance or as a vector environment."""
 
     def __init__(self, env: EnvLike, custom: Customisation = _UNCHANGED) -> None:
-        with imports.inside(custom.folder):
-            self._source = source = registry.find(env) if isinstance(env, str) else legacy.modernised(env)
-        self._custom, self._spec = custom, source if isinstance(source, EnvSpec) else None
-        self.name = env if isinstance(env, str) else imports.path_of(env)  # what a file can store
-        if self.name and not (self._spec or factory.is_env_class(source)) and imports.is_installed(source):
-            if isinstance(env, str) and custom.env_kwargs:
-                raise InputError(
-                    f"{env} is an installed function, and takes no env_kwargs by name. Register an id."
-                )
-            self.name = None if custom.env_kwargs else self.name
+        self._custom = custom
+        with GlobalRandomness().in_force():  # an environment may seed them when it is made
+            self._source = source = _source_of(env)
+            self._spec = source if isinstance(source, EnvSpec) else None
+            self.name = self._storable_name(env)
+            self.is_atari = self._spec is not None and atari.is_atari(self._spec, custom.env_kwargs)
+            self.fixed_count = (
+                self._count_of_built()
+            )  # the number of environments, where the user has built them
+            self._examine(source if isinstance(source, VectorEnv) else self.make_env())
         bare = self._spec and ":" not in str(env)  # its module, if it has one, is not imported by its name
         self.registration = registry.summary(source) if bare else None
         self.solved_at = self._spec.reward_threshold if self._spec else None
-        self.is_atari = self._spec is not None and atari.is_atari(self._spec)
 
-        self.fixed_count: int | None = None  # the number of environments, where the user has built them
-        self.time_limit: int | None = None
-        self.is_mujoco, physics = False, 0
-        if isinstance(source, VectorEnv):
-            if custom.changes_task:
-                raise InputError(
-                    "A vector environment takes no env_kwargs, wrappers or frame_stack. Pass a factory."
-                )
-            self.fixed_count = source.num_envs
-            spaces = source.single_observation_space, source.single_action_space
-        elif isinstance(source, gym.Env | EnvSpec) or callable(source):
-            self.fixed_count = 1 if isinstance(source, gym.Env) else None
-            if self.fixed_count and custom.env_kwargs:
-                raise InputError("env_kwargs need an id or a factory: this environment is made already.")
-            probe = self.make_env()
-            spaces = probe.observation_space, probe.action_space
-            if probe.has_wrapper_attr("obs_rms"):
-                message = (
-                    "A wrapper's observation statistics are not saved. Use normalize_observations instead."
-                )
-                warnings.warn(message, RunWarning, stacklevel=2)
-            self.is_mujoco = hasattr(probe.unwrapped, "mujoco_renderer")
-            physics = mujoco.work_per_step(probe.unwrapped) if self.is_mujoco else 0
-            if probe.has_wrapper_attr("_max_episode_steps"):
-                self.time_limit = probe.get_wrapper_attr("_max_episode_steps")
-            if not self.fixed_count:
-                probe.close()
-        else:
-            raise InputError(f"Expected an id, a factory or an environment, not {type(env).__name__}.")
-        self.observations, self.actions = Observations.of(spaces[0]), Actions.of(spaces[1])
-        draws = self.observations.has_image and (self.is_mujoco or self.is_atari)
-        self._work = _WORTH_WORKERS if draws else physics
-        self.interface = Interface(
-            self.observations, self.actions, custom.action_masks and bool(self.actions.classes)
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy of an agent has the same environment, which may even hold that agent as its opponent."""
+        return self
+
+    def _storable_name(self, env: EnvLike) -> str | None:
+        name, source = env if isinstance(env, str) else imports.path_of(env), self._source
+        is_function = name and not (self._spec or factory.is_env_class(source))
+        if not (is_function and self._custom.env_kwargs and imports.is_installed(source)):
+            return name
+        if isinstance(env, str):
+            raise InputError(
+                f"{env} is an installed function, and takes no env_kwargs by name. Register an id."
+            )
+        return None
+
+    def _count_of_built(self) -> int | None:
+        source, custom = self._source, self._custom
+        if isinstance(source, VectorEnv) and custom.changes_task:
+            raise InputError(
+                "A vector environment takes no env_kwargs, wrappers or frame_stack. Pass a factory."
+            )
+        if isinstance(source, gym.Env) and custom.env_kwargs:
+            raise InputError("env_kwargs need an id or a factory: this environment is made already.")
+        return (
+            source.num_envs if isinstance(source, VectorEnv) else 1 if isinstance(source, gym.Env) else None
         )
 
+    def _examine(self, probe: Any) -> None:
+        prefix = "single_" if isinstance(probe, VectorEnv) else ""
+        spaces: list[Any] = [
+            getattr(probe, f"{prefix}{kind}_space", None) for kind in ("observation", "action")
+        ]
+        if any(space is None for space in spaces):
+            raise InputError(
+                f"The environment needs an {prefix}observation_space and an {prefix}action_space."
+            )
+        self.observations, self.actions = Observations.of(spaces[0]), Actions.of(spaces[1])
+        self.time_limit: int | None = attribute(probe, "_max_episode_steps")
+        self.running_normalizer = running_normalizer(probe)
+        self.is_mujoco = hasattr(probe.unwrapped, "mujoco_renderer")
+        self._lacks_noop = self.is_atari and not atari.has_noop(probe)
+        self._work = mujoco.work_per_step(probe.unwrapped) if self.is_mujoco else 0
+        if self.observations.has_image and (self.is_mujoco or self.is_atari):
+            self._work = _WORTH_WORKERS
+        if not self.fixed_count:
+            probe.close()
+
     @property
-    def origin(self) -> imports.Origin:
-        module = (self.name or "").removeprefix("gym:").rpartition(":")[0]
-        return imports.Origin(self._custom.folder, module or None)
+    def interface(self) -> Interface:
+        masked = self._custom.action_masks and bool(self.actions.classes)
+        return Interface(self.observations, self.actions, masked)
+
+    @property
+    def module(self) -> str | None:
+        """The one that its name says to import."""
+        return (self.name or "").removeprefix("gym:").rpartition(":")[0] or None
 
     @property
     def is_installed(self) -> bool:
         """Whether a machine with the same packages can make it, with none of the user's modules."""
         maker = self._spec.entry_point if self._spec else self._source
         module = maker.partition(":")[0] if isinstance(maker, str) else getattr(maker, "__module__", "")
-        return all(map(imports.is_installed_module, {module, self.origin.module or module}))
+        return all(map(imports.is_installed_module, {module, self.module or module}))
 
     def require_maker(self) -> None:
         if self.fixed_count:
             raise InputError("Workers make their own environments. Pass an id or a factory.")
 
-    def uprooted(self) -> "Task":
-        """The same, for another machine, where its modules and files are in the working directory."""
-        task = copy.copy(self)
-        task._custom = dataclasses.replace(self._custom, folder=None)
-        return task
+    def watch(self) -> Watch:
+        """On whatever environments the user has built, and so may use between two calls of `learn`."""
+        source = self._source
+        if not self.fixed_count:
+            return Watch([])
+        core = source.unwrapped
+        if isinstance(core, VecEnvAdapter):
+            return Watch([getattr(core.adapted, "unwrapped", core.adapted)])
+        if isinstance(core, SyncVectorEnv):
+            return Watch([legacy.innermost(env) for env in core.envs])
+        return Watch([core if isinstance(core, VectorEnv) else legacy.innermost(source)])
 
     def make_env(self, **options: Any) -> gym.Env[Any, Any]:
         """One environment, as the agent sees it. The options join the arguments that it is made with."""
@@ -120,6 +142,9 @@ class Task:
     ) -> Environments:
         """That part of `count` environments."""
         backend, seeds = self.choose_backend(backend), environment_seeds(seed, count)[part]
+        if backend == "given" and type(self._source) is SyncVectorEnv:  # it is only a loop, like ours
+            envs = iter(self._source.envs)
+            return SerialEnvironments(lambda: next(envs), self.interface, seeds, owned=False)
         if backend == "given":
             return GivenEnvironments(self._source, self.interface, seeds)
         if backend == "envpool":
@@ -128,7 +153,7 @@ class Task:
             return atari.AleEnvironments(self._source, seeds)
         make = functools.partial(factory.make, self._source, self._custom)
         if backend == "workers":
-            return WorkerEnvironments(make, self.interface, seeds, timeout, self.origin)
+            return WorkerEnvironments(make, self.interface, seeds, timeout, self.module)
         return SerialEnvironments(make, self.interface, seeds, owned=not self.fixed_count)
 
     def backends(self) -> list[str]:
@@ -136,7 +161,7 @@ class Task:
         if self.fixed_count:
             return ["given" if isinstance(self._source, VectorEnv) else "serial"]
         spec = None if self._custom.changes_task else self._spec
-        if spec and atari.is_stock_game(spec):
+        if spec and atari.is_stock_game(spec) and not self._lacks_noop:
             return ["ale", "serial", "workers"]
         if spec and mujoco.is_stock_task(spec) and mujoco.envpool_installed():
             return ["envpool", "serial", "workers"]
@@ -156,3 +181,13 @@ class Task:
                 f"backend {requested} cannot run {name}. Choose from: auto, {', '.join(possible)}."
             )
         return possible[0] if requested == "auto" else requested
+
+
+def _source_of(env: EnvLike) -> Any:
+    """A spec, a factory, or an environment with one of Gymnasium's two interfaces."""
+    if isinstance(env, str):
+        return registry.find(env)
+    source = VecEnvAdapter(env) if is_foreign(env) else legacy.modernised(env)
+    if not (isinstance(source, gym.Env | VectorEnv | EnvSpec) or callable(source)):
+        raise InputError(f"Expected an id, a factory or an environment, not {type(env).__name__}.")
+    return source

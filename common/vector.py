@@ -1,7 +1,6 @@
 """The one interface behind which all back ends step their environments."""
 
 import abc
-import random
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
@@ -61,6 +60,7 @@ class Environments(abc.ABC):
     backend: str
     count: int
     idles = False  # whether steps can be idle
+    can_restart = True
     masks: np.ndarray | None = None  # [count, logits]: the actions that are legal now, if any gave a mask
 
     @abc.abstractmethod
@@ -72,9 +72,7 @@ class Environments(abc.ABC):
 
     def restart(self, which: np.ndarray) -> np.ndarray:
         """Abandons the marked environments' episodes, and returns the first observations of new ones."""
-        raise InputError(
-            f"The {self.backend} back end cannot cut an episode short. Turn off stagger_episodes."
-        )
+        raise NotImplementedError
 
     @abc.abstractmethod
     def close(self) -> None: ...
@@ -88,6 +86,15 @@ def require_finite(name: str, rows: np.ndarray) -> None:
         raise EnvironmentFault(int(place[0]), f"Its {name} holds {rows[place]}, which is no finite float32.")
 
 
+def require_in_space(space: Observations, rows: np.ndarray, idle: np.ndarray | bool) -> None:
+    """`idle` is [..., environments]. Such a step follows a last observation, which may be anything."""
+    if any(part.classes for part in space.parts):
+        [acted] = np.nonzero(~np.broadcast_to(np.ravel(idle), len(rows)))
+        if stray := space.stray(rows[acted]):
+            count = np.shape(idle)[-1] if np.ndim(idle) else len(rows)
+            raise EnvironmentFault(int(acted[stray[0]] % count), stray[1])
+
+
 def checked(step: Step) -> Step:
     require_finite("observation", step.observations)
     require_finite("reward", step.rewards)
@@ -99,9 +106,3 @@ def checked(step: Step) -> Step:
 def environment_seeds(seed: np.random.SeedSequence, count: int) -> list[int]:
     """Unrelated seeds below 2³¹. The libraries' own `seed + i` makes neighbouring seeds share streams."""
     return [int(word) >> 1 for word in seed.generate_state(count)]
-
-
-def seed_global_generators(seed: int) -> None:
-    """Many environments, and most that were written for `gym`, draw from them."""
-    random.seed(seed)
-    np.random.seed(seed)

@@ -10,20 +10,23 @@ import multiprocessing
 import multiprocessing.util
 import os
 import signal
+import sys
 import threading
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import numpy as np
 
+from acktr.common import imports
 from acktr.common.cores import usable_cores
-from acktr.common.imports import Origin
 from acktr.common.serial import Factory, SerialEnvironments
 from acktr.common.vector import EnvironmentFault, Environments, Interface, Step
 from acktr.errors import InputError
 
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _START_SECONDS = 60  # added to the first wait, for the imports
 _CLOSE_SECONDS = 2
 _ARRAYS = Step._fields.index("idle")  # the fields of a step that a worker fills
@@ -42,7 +45,7 @@ class WorkerEnvironments(Environments):
     backend = "workers"
 
     def __init__(
-        self, factory: Factory, interface: Interface, seeds: Sequence[int], timeout: float, origin: Origin
+        self, factory: Factory, interface: Interface, seeds: Sequence[int], timeout: float, module: str | None
     ) -> None:
         if multiprocessing.current_process().daemon:
             raise InputError("A daemon process, such as a Pool's, cannot have workers. Use backend serial.")
@@ -54,7 +57,7 @@ class WorkerEnvironments(Environments):
                 f"The environment cannot be sent to a worker ({error}). Use backend serial."
             ) from error
         edges = np.linspace(0, self.count, min(self.count, usable_cores()) + 1).astype(int).tolist()
-        self._workers = [_Worker(origin, recipe, seeds, slice(*share)) for share in itertools.pairwise(edges)]
+        self._workers = [_Worker(module, recipe, seeds, slice(*share)) for share in itertools.pairwise(edges)]
         # When this is dropped, and at exit: multiprocessing would wait for ever, as workers outlast SIGTERM.
         self._end = multiprocessing.util.Finalize(self, _end, [self._workers], exitpriority=0)
 
@@ -90,12 +93,14 @@ class WorkerEnvironments(Environments):
 
 
 class _Worker:
-    def __init__(self, origin: Origin, recipe: bytes, seeds: Sequence[int], share: slice) -> None:
+    def __init__(self, module: str | None, recipe: bytes, seeds: Sequence[int], share: slice) -> None:
         context = multiprocessing.get_context("spawn")  # a fork of a process with TensorFlow can deadlock
         self.share, self._busy = share, context.RawArray("i", 1)
         self.pipe, theirs = context.Pipe()
+        # A spawned process would take the empty entry for the folder that this one started in.
+        searched = [entry or str(Path.cwd()) for entry in sys.path]
         self.process = context.Process(
-            target=_serve, args=(origin, recipe, seeds[share], theirs, self._busy), daemon=True
+            target=_serve, args=(searched, module, recipe, seeds[share], theirs, self._busy), daemon=True
         )
         self.process.start()
         theirs.close()
@@ -134,9 +139,12 @@ def _end(workers: Sequence[_Worker]) -> None:
         worker.process.join()
 
 
-def _serve(origin: Origin, recipe: bytes, seeds: Sequence[int], pipe: Connection, busy: Any) -> None:
+def _serve(
+    searched: list[str], module: str | None, recipe: bytes, seeds: Sequence[int], pipe: Connection, busy: Any
+) -> None:
     """Resets, then answers each call. A failure is answered with its cause."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # sent to a whole job, they are the trainer's to act on
+    sys.path[:] = searched
+    for number in STOP_SIGNALS:  # sent to a whole job, they are the trainer's to act on
         signal.signal(number, lambda *_: None)  # SIG_IGN would pass to an environment's own processes
     multiprocessing.current_process().daemon = False  # so that an environment may have some
     # Otherwise, waking this worker would take the core from the trainer before it has woken the next.
@@ -145,7 +153,7 @@ def _serve(origin: Origin, recipe: bytes, seeds: Sequence[int], pipe: Connection
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(EOFError, ConnectionError):
         try:
-            factory, interface = origin.unpack(recipe)
+            factory, interface = imports.unpack(recipe, module)
             with contextlib.closing(SerialEnvironments(factory, interface, seeds, busy=busy)) as group:
                 result: Any = group.reset()
                 while True:

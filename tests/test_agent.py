@@ -65,7 +65,7 @@ def test_a_policy_trained_in_envpool_scores_the_same_in_gymnasium():
 
 
 def test_a_shared_trunk_learns_from_a_vector_environment_that_idles(tmp_path):
-    envs = gym.vector.SyncVectorEnv([toy_envs.Echo] * 8)  # every second step only resets
+    envs = toy_envs.vector_of([toy_envs.Echo] * 8)  # every second step only resets
     agent = ACKTR(envs, shared_trunk=True, rollout_steps=32).learn(8000)
     assert agent.steps == 8064
     agent.save(tmp_path / "echo.zip")
@@ -115,7 +115,7 @@ def test_learning_goes_on_after_a_load_and_in_the_same_folder(tmp_path, monkeypa
     assert agent.predict([1.0, 0.0, 0.0]) != before
     assert not list(tmp_path.iterdir())
     agent.learn(512, out="run").learn(1000, out="run", verbose=True)
-    assert "the KL bound is now 0.009843" in capsys.readouterr().out
+    assert "the KL bound is now 0.01." in capsys.readouterr().out
     assert list(column(Path("run"), "total_timesteps")) == [2048, 2560, 3072]
     assert ACKTR.load("run").steps == 3072
 

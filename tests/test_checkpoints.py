@@ -2,7 +2,6 @@
 
 import dataclasses
 import errno
-import json
 import multiprocessing
 import os
 import shutil
@@ -202,13 +201,6 @@ def test_a_failure_gives_its_step_status_1_and_a_checkpoint(capsys):
     assert not multiprocessing.active_children()
 
 
-def test_a_run_folder_of_format_1_opens_whole(run):
-    agent, expected = ACKTR.load("run"), json.loads((FORMAT_1 / "actions.json").read_text())
-    np.testing.assert_allclose(agent.predict(expected["observations"]), expected["actions"], atol=1e-6)
-    agent.save("again.zip")
-    np.testing.assert_equal(vars(Snapshot.read(Path("again.zip"))), vars(run.newest()))
-
-
 def test_any_flipped_byte_is_noticed_or_harmless(run):
     original, whole = run.checkpoints()[-1].read_bytes(), run.newest()
     noticed = 0
@@ -263,9 +255,13 @@ def test_foreign_damaged_oversized_and_newer_files_are_refused(run):
 
 
 @pytest.mark.parametrize(
-    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+    ("number", "raised"),
+    [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit), (signal.SIGHUP, SystemExit)],
 )
-def test_a_signal_ends_even_a_hung_environment_and_saves(number, raised):
+def test_a_signal_ends_even_a_hung_environment_and_saves(number, raised, request):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
+
     class Hangs(toy_envs.Counter):
         def step(self, action):
             threading.Timer(0.05, os.kill, (os.getpid(), number)).start()

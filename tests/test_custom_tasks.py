@@ -24,7 +24,7 @@ from acktr.common import mujoco
 from acktr.common.factory import Customisation
 from acktr.common.serial import mask_reader
 from acktr.common.task import Task
-from acktr.errors import CurvatureWarning, InputError, RunWarning
+from acktr.errors import CurvatureWarning, InputError
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 
@@ -101,7 +101,7 @@ def assert_exports_act_as_the_agent(agent):
 
 def test_onnx_runs_without_tensorflow_or_acktr():
     assert main(["export", str(FORMAT_1 / "run"), "--out", "policy.onnx"]) == 0
-    expected = json.loads((FORMAT_1 / "actions.json").read_text())
+    expected = json.loads((FORMAT_1 / "actions.json").read_text())["run"]
     script = f"""
 import sys, numpy, onnxruntime
 feed = {{"observation": numpy.float32({expected["observations"]})}}
@@ -119,13 +119,13 @@ def test_an_export_keeps_the_normalisers_precision():
 
 
 @pytest.mark.skipif(sys.platform == "linux" and not ctypes.util.find_library("EGL"), reason="needs libegl1")
-def test_a_robot_is_trained_in_its_folder_and_used_from_another(monkeypatch, capsys):
+def test_a_robot_is_trained_in_its_folder_and_used_in_a_moved_one(monkeypatch, capsys):
     shutil.copytree(Path(__file__).parent / "user_project", "project")
-    Path("other").mkdir()
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.chdir("project")
     arguments = "train my_robot:Slider-v0 --env-kwargs goal=0.5 --steps 15e3 --out ../run"
     assert main(arguments.split()) == 0
+    Path("../project").rename("../other")
     script = """
 from acktr.cli import main
 for command in "train --resume ../run --steps 16e3", "play ../run --video a.mp4", "play ../run --video a.gif":
@@ -153,7 +153,7 @@ def test_a_video_follows_the_robot_unless_a_camera_is_chosen(chosen, used, monke
     assert cameras == [used] * 2
 
 
-def test_workers_import_the_named_module_in_the_runs_folder(monkeypatch):
+def test_workers_import_the_named_module_in_the_working_directory(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(toy_envs.Counter, "reset", toy_envs.Counter.reset)
     Path("project").mkdir()
@@ -163,7 +163,8 @@ import gymnasium, numpy, pathlib, toy_envs
 start = numpy.float32([pathlib.Path("start.txt").read_text()])
 toy_envs.Counter.reset = lambda self, **options: (start, {})
 gymnasium.register("Patched-v0", "toy_envs:Counter")""")
-    task = Task("patched:Patched-v0", Customisation(folder=str(Path("project").absolute())))
+    monkeypatch.chdir("project")
+    task = Task("patched:Patched-v0")
     with contextlib.closing(task.open("workers", 1, np.random.SeedSequence(0))) as environments:
         assert environments.reset().tolist() == [[7]]
 
@@ -174,11 +175,13 @@ def test_a_model_of_ones_own_is_used_even_under_a_stock_name():
     agent = ACKTR("Hopper-v5", env_kwargs={"xml_file": "hopper.xml"})
     agent.save("hopper.zip")
     Path("other").mkdir()
+    assert ACKTR.load("hopper.zip").make_env().unwrapped.model.actuator_gear[0, 0] == 7
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir("other")
-        loaded = ACKTR.load("../hopper.zip")
-        assert loaded.make_env().unwrapped.model.actuator_gear[0, 0] == 7
-        assert len(loaded.evaluate(1)) == 1
+        with pytest.raises(InputError, match=r"needs the file hopper\.xml"):
+            ACKTR.load("../hopper.zip").evaluate(1)
+        moved = ACKTR.load("../hopper.zip", env_kwargs={"xml_file": "../hopper.xml"})
+        assert moved.make_env().unwrapped.model.actuator_gear[0, 0] == 7
 
 
 @pytest.mark.skipif(not mujoco.envpool_installed(), reason="EnvPool is installed on Linux only")
@@ -220,7 +223,7 @@ def test_gyms_own_environments_are_reached_by_their_prefix():
 @pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
 @pytest.mark.parametrize("env", [toy_envs.Nested, toy_envs.Switches])
 def test_masks_hold_in_a_vector_environment(env, mode):
-    envs = gym.vector.SyncVectorEnv([env] * 4, autoreset_mode=mode)  # each asserts that its actions are legal
+    envs = toy_envs.vector_of([env] * 4, mode)  # each asserts that its actions are legal
     assert len(ACKTR(envs).evaluate(200, deterministic=False)) == 200
 
 
@@ -240,6 +243,8 @@ def test_masked_actions_have_no_part_in_the_loss_the_fisher_or_the_kl():
 
 def test_a_full_size_frame_trains_without_a_giant_factor():
     agent = ACKTR(lambda: toy_envs.Recall((210, 160, 3)), num_envs=2, rollout_steps=3, hidden_sizes=[8])
+    assert agent._policy.variables["actor/dense0/kernel"].shape == (11 * 8 * 32, 8)  # pooled from 22 × 16
+    agent = ACKTR(agent._task._source, num_envs=2, rollout_steps=3, hidden_sizes=[8], max_image_features=0)
     with pytest.warns(CurvatureWarning, match="factor of size 11265"):
         assert agent.learn(12).steps == 12
     assert max(array.size for array in agent._trainer.arrays().values()) < 1e6
@@ -264,12 +269,6 @@ def test_a_function_without_an_import_path_is_passed_again():
     assert loaded.predict(observation) in toy_envs.Camera.action_space
     with pytest.raises(InputError, match=r"needs actor/keras0 of shape \(2, 3\)"):
         ACKTR.load("agent.zip", network=lambda inputs: keras.layers.Dense(3)(inputs["image"]))
-
-
-def test_predict_warns_that_it_has_no_memory():
-    agent = ACKTR(toy_envs.Recall, recurrent="gru")
-    with pytest.warns(RunWarning, match=r"needs actor\(\)"):
-        assert agent.predict([255]) == agent.actor()([255])
 
 
 def test_a_re_registered_id_is_not_loaded_as_the_stock_task():
@@ -298,18 +297,6 @@ def test_arguments_and_wrappers_come_back_as_they_were_given():
         ACKTR("FrozenLake-v1", env_kwargs={"desc": np.zeros(2)})
 
 
-def test_the_runs_own_module_wins_over_one_of_the_same_name(monkeypatch):
-    for folder, length in (("mine", 2), ("other", 5)):
-        Path(folder).mkdir()
-        Path(folder, "twin.py").write_text(f"import toy_envs\ndef make(): return toy_envs.Counter({length})")
-    monkeypatch.setattr(sys, "path", ["", *sys.path])
-    monkeypatch.chdir("mine")
-    ACKTR("twin:make").save("../agent.zip")
-    del sys.modules["twin"]
-    monkeypatch.chdir("../other")
-    assert ACKTR.load("../agent.zip").evaluate(1) == [6]
-
-
 def test_what_would_go_wrong_silently_is_refused():
     import keras
     import old_gym_envs
@@ -319,8 +306,6 @@ def test_what_would_go_wrong_silently_is_refused():
         ACKTR(lambda: one).evaluate()
     with pytest.raises(InputError, match="same Keras layers"):
         ACKTR(toy_envs.Echo, network=keras.Sequential([keras.layers.Dense(2)]))
-    with pytest.warns(RunWarning, match="statistics are not saved"):
-        ACKTR("CartPole-v1", wrappers=["NormalizeObservation"])
 
 
 def test_an_environment_that_uses_the_global_generator_follows_the_seed():

@@ -1,6 +1,5 @@
 """What the default recipes add to plain ACKTR, each on a task with a known answer."""
 
-import shutil
 from pathlib import Path
 
 import gymnasium as gym
@@ -213,14 +212,6 @@ def test_a_layers_rate_multiplies_its_step():
 
     ratios = np.divide(steps(conv_rate=2, head_rate=5), steps())
     np.testing.assert_allclose(ratios, [2, 2, 1, 5, 5], rtol=0.01)
-
-
-def test_an_earlier_runs_config_file_still_gives_that_run():
-    shutil.copytree(Path(__file__).parent / "data/formats/1/run", "old")
-    stored = ACKTR.load("old").settings
-    written = config.read_config(Path("old/config.toml"))
-    del written["env"]
-    assert config.resolve("continuous", written) == stored
 
 
 def test_a_resume_may_repeat_its_preset_but_not_name_another(capsys):

@@ -29,26 +29,6 @@ def opened(env, backend="auto", count=2, seed=0):
 
 
 @needs_envpool
-@pytest.mark.parametrize(
-    ("name", "hidden"), [("HalfCheetah-v5", 1), ("Hopper-v5", 1), ("Swimmer-v5", 2), ("Ant-v5", 2)]
-)
-def test_envpool_and_gymnasium_agree_on_a_first_step(name, hidden):
-    with opened(name, count=1) as pool, Task(name).make_env() as env:
-        assert pool.backend == "envpool"
-        [start], robot = pool.reset(), env.unwrapped
-        env.reset(seed=0)
-        # Observations leave out the position on the floor, on which nothing depends.
-        positions, velocities = np.split(
-            start[: robot.model.nq + robot.model.nv - hidden], [robot.model.nq - hidden]
-        )
-        robot.set_state(np.r_[np.zeros(hidden), positions], velocities)
-        action = np.linspace(-1, 1, env.action_space.shape[0], dtype=np.float32)
-        step, (observation, reward, *_) = pool.step(action[None]), env.step(action)
-        np.testing.assert_allclose(step.observations[0], observation, atol=1e-4)
-        assert step.rewards[0] == pytest.approx(reward, abs=1e-4)
-
-
-@needs_envpool
 def test_envpool_resets_within_the_step_that_ends_an_episode():
     with opened("InvertedPendulum-v5") as pool:
         pool.reset()

@@ -15,6 +15,7 @@ LAYERS = [
     ["agent"],
     ["cluster"],
     ["train", "trainer", "evaluation", "play", "export", "fitting"],
+    ["relevance", "budget"],
     ["acting"],
     ["runs"],
     ["learner"],

@@ -8,12 +8,13 @@ import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
-from toy_envs import Counter, Recall
+from toy_envs import Counter, Recall, vector_of
 
 from acktr import config
 from acktr.common import stopwatch
-from acktr.common.normalizers import RewardScaler, RunningMoments
+from acktr.common.normalizers import RunningMoments
 from acktr.common.returns import generalized_advantages
+from acktr.common.rewards import RewardNormalizer, RewardUnits
 from acktr.common.stopwatch import Stopwatch
 from acktr.common.task import Task
 from acktr.learner import Learner
@@ -60,7 +61,7 @@ def test_a_time_limit_bootstraps_from_the_true_last_observation():
 
 @pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
 def test_no_transition_spans_a_reset_in_any_autoreset_mode(mode):
-    rollout = counter_rollout(gym.vector.SyncVectorEnv([lambda: Counter(truncate=True)], autoreset_mode=mode))
+    rollout = counter_rollout(vector_of([lambda: Counter(truncate=True)], mode))
     expected = counter_rollout(lambda: Counter(truncate=True))
     for name in ("observations", "returns"):
         np.testing.assert_allclose(getattr(rollout, name)[rollout.valid][:6], getattr(expected, name)[:6])
@@ -90,7 +91,7 @@ def test_a_lost_life_ends_the_return_but_not_the_game():
 
 @pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
 def test_memory_is_cleared_between_episodes_and_carried_between_rollouts(mode):
-    envs = gym.vector.SyncVectorEnv([lambda: Counter(truncate=True)], autoreset_mode=mode)
+    envs = vector_of([lambda: Counter(truncate=True)], mode)
     runner, policy = runner_for(envs, **PLAIN, recurrent="lstm", rollout_steps=5)
     rollouts = [collect(runner) for _ in range(2)]
     values = np.concatenate([rollout.values[rollout.valid] for rollout in rollouts])
@@ -126,14 +127,13 @@ def test_running_moments_are_those_of_all_rows(seed, split):
     moments.update(rows[:split])
     moments.update(rows[split:])
     np.testing.assert_allclose(moments.standardize(rows), (rows - rows.mean(0)) / rows.std(0), atol=1e-5)
-    assert moments.standardize(np.array([[1e9, -1e9]])).tolist() == [[10, -10]]
+    assert moments.standardize(np.array([[1e9, -1e9]]), clip=True).tolist() == [[10, -10]]
 
 
-def test_rewards_are_scaled_by_the_deviation_of_the_return():
-    scaled = RewardScaler(RunningMoments(), 1)(
-        np.full((4, 1), 2.0), np.array([[False], [True], [False], [False]]), 0.5
-    )
-    np.testing.assert_allclose(scaled, 2 / np.std([2, 3, 2, 3]), rtol=1e-6)
+def test_rewards_are_centred_on_their_median_and_scaled_by_the_deviation_of_the_return():
+    rewards, ended = np.array([[7.0], [5], [5], [9]]), np.array([[False], [True], [False], [False]])
+    scaled = RewardNormalizer(RewardUnits(), 1)(rewards, ended, ended, np.ones((4, 1), bool), 0.5)
+    np.testing.assert_allclose(scaled[:, 0], np.array([0, -2, -2, 2]) / np.std([0, -2, -2, 1]), rtol=1e-6)
 
 
 def test_the_stopwatch_shares_out_all_the_time(monkeypatch):

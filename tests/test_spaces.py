@@ -108,7 +108,7 @@ def test_the_first_convolution_is_eight_by_eight_with_stride_four(shape, order):
     kernel = np.float32(rng.normal(size=(8, 8, plain.shape[-1], 5)))
     trunk.layers[0].kernel.assign(_in_cells(kernel, part))
     expected = tf.nn.relu(tf.nn.conv2d(plain, kernel, 4, "VALID"))
-    np.testing.assert_allclose(trunk(images, {}), np.reshape(expected, (2, -1)), atol=1e-4)
+    np.testing.assert_allclose(trunk(images, {}), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])

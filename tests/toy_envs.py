@@ -230,6 +230,15 @@ class Scaled(Echo):
         return np.zeros(4), 1e-9 * super().step(action)[1], True, False, {}
 
 
+class Opaque(gym.vector.VectorWrapper):
+    """It might have a state, so its environments are not reset one by one."""
+
+
+def vector_of(factories, mode=gym.vector.AutoresetMode.NEXT_STEP):
+    """A vector environment that keeps to its autoreset mode."""
+    return Opaque(gym.vector.SyncVectorEnv(factories, autoreset_mode=mode))
+
+
 def keras_trunk(inputs):
     import keras
 

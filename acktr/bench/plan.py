@@ -88,7 +88,7 @@ def resolve(runs: Sequence[Run]) -> dict[str, config.Settings]:
         if (run.task, run.recipe, run.steps) not in found:
             given = run.arguments
             preset = given.pop("preset")
-            task = fitting.make_task(run.task, given, None)
+            task = fitting.make_task(run.task, given)
             found[run.task, run.recipe, run.steps] = fitting.settings_for(task, preset, config.checked(given))
     return {
         run.name: dataclasses.replace(found[run.task, run.recipe, run.steps], seed=run.seed) for run in runs
@@ -97,9 +97,9 @@ def resolve(runs: Sequence[Run]) -> dict[str, config.Settings]:
 
 def require_same_settings(place: object, stored: Mapping[str, Any], wanted: config.Settings) -> None:
     """A preset may have changed since, and runs of two recipes must not be averaged."""
-    earlier, now = json.loads(json.dumps([config.completed(stored), dataclasses.asdict(wanted)]))
+    earlier, now = json.loads(json.dumps([stored, dataclasses.asdict(wanted)]))
     for name, value in now.items():
-        if (was := earlier[name]) != value and name not in config.ADJUSTABLE:
+        if name not in {*config.ADJUSTABLE, *config.SINCE_FORMAT_1} and (was := earlier[name]) != value:
             raise InputError(
                 f"{place} was run with {name} {was}, not {value}. Delete it, or choose another --out."
             )

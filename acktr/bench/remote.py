@@ -45,9 +45,7 @@ class Cluster:
         if any(settings[run.name].workers > 1 for run in runs):
             raise InputError("On a cluster, each run of a suite has one core. Leave out --workers.")
         kinds = {(run.task, run.recipe): run for run in runs}.values()
-        needed = any(
-            needs_project(fitting.make_task(r.task, r.overrides, None), settings[r.name]) for r in kinds
-        )
+        needed = any(needs_project(fitting.make_task(r.task, r.overrides), settings[r.name]) for r in kinds)
         self._connection = connect(address, str(Path.cwd()) if needed else None)
         self._out, self._settings = out, settings
         room = max(

@@ -47,14 +47,10 @@ class Crew:
                 f"workers is {settings.workers}; on one machine the limit is {_MAX_WORKERS_PER_CORE} "
                 "for each core. Lower it, or give a cluster's ray_address."
             )
-        if address:
-            if needs_project(task, settings):
-                self._project = (
-                    start.folder if start.folder and Path(start.folder).is_dir() else str(Path.cwd())
-                )
-            task, start = task.uprooted(), dataclasses.replace(start, folder=None)
+        if address and needs_project(task, settings):
+            self._project = str(Path.cwd())
         try:
-            self._recipe = task.origin, cloudpickle.dumps((task, network))
+            self._recipe = cloudpickle.dumps((task, network)), task.module
         except Exception as error:
             message = f"The environment or the network cannot be sent to a worker: {error}."
             raise InputError(message) from error

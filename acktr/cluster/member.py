@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 from acktr import fitting, runtime
 from acktr.cluster import keep_to_own_resources
 from acktr.cluster.exchange import Exchange, Label, Mailbox
-from acktr.common.imports import Origin
+from acktr.common import imports
 from acktr.common.stopwatch import Stopwatch
 from acktr.runs.snapshot import Snapshot
 from acktr.updates import Order, Update
@@ -48,7 +48,13 @@ class Member:
         """It answers once Ray has found room."""
 
     def start(
-        self, stored: Snapshot, origin: Origin, recipe: bytes, backend: str, rank: int, members: Sequence[Any]
+        self,
+        stored: Snapshot,
+        recipe: bytes,
+        module: str | None,
+        backend: str,
+        rank: int,
+        members: Sequence[Any],
     ) -> None:
         """`recipe` holds the task and any network function. A member starts again when its team grows."""
         self.close()
@@ -59,7 +65,7 @@ class Member:
         def send(to: int, label: Label, value: Any) -> None:
             members[to].deliver.remote(label, *pages(pickle.dumps(value)))  # quicker than Ray's own packing
 
-        task, network = origin.unpack(recipe)
+        task, network = imports.unpack(recipe, module)
         self._team = Exchange(rank, len(members), settings.num_envs, self._mailbox, send)
         self._policy = fitting.make_policy(stored, network, settings.device)
         self._trainer = LocalTrainer(self._policy, task, settings, stored.named("optimizer/"), self._team)

@@ -19,7 +19,7 @@ def needs_project(task: Task, settings: config.Settings) -> bool:
         not task.is_installed
         or settings.network == config.UNNAMED_NETWORK
         or not all(map(imports.is_installed_module, modules))
-        or _names_a_file(arguments, task.origin.folder)
+        or _names_a_file(arguments, None)
     )
 
 

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from acktr import config
-from acktr.agent import ACKTR, Metrics, PathLike
+from acktr.acting import masks_for
+from acktr.agent import ACKTR, Metrics
 from acktr.errors import InputError, require_range, suggestion
+from acktr.files import PathLike, user_path
 
 __all__ = ["Model", "learn"]
 
@@ -61,6 +63,7 @@ def learn(
         "rollout_steps": nsteps,
         "gamma": gamma,
         **dict.fromkeys(("normalize_observations", "clip_rewards", "episodic_life"), False),
+        "clip_observations": True,
         "policy_gain": 0.01,
         "join_biases": True,
         "initial_log_std": 0.0,
@@ -81,7 +84,7 @@ def learn(
         settings.setdefault("subsample", 0)
     if load_path is not None:  # its weights decide the network
         settings = {k: v for k, v in settings.items() if k not in config.ARCHITECTURE or callable(v)}
-    agent = ACKTR(env, preset="paper-atari", init_from=load_path, **settings)
+    agent = ACKTR._of_recipe(env, "paper-atari", load_path, settings)
 
     out = log_path or os.environ.get("OPENAI_LOGDIR")
     if save_interval and not out:
@@ -89,7 +92,7 @@ def learn(
 
     def save_now_and_then(metrics: Metrics) -> None:
         if out and save_interval and (metrics.nupdates == 1 or metrics.nupdates % save_interval == 0):
-            agent.save(Path(out, f"checkpoint{metrics.nupdates:05d}"))
+            agent.save(Path(user_path(out), f"checkpoint{metrics.nupdates:05d}"))
 
     batch = agent.settings.batch_size
     try:
@@ -141,23 +144,26 @@ class Model:
         policy = self.agent._policy
         return policy.blank_state(self.agent.settings.num_envs) if policy.state_size else None
 
-    def step(self, observation: Any, S: Any = None, M: Any = None) -> tuple[Any, ...]:
+    def step(
+        self, observation: Any, S: Any = None, M: Any = None, action_mask: Any = None
+    ) -> tuple[Any, ...]:
         """Sampled actions, values, the next state and −log π. `S` is the state; `M` marks new episodes."""
         policy, (inputs, state) = self.agent._policy, self._inputs(observation, S, M)
         behaviour = policy.behaviour()
         outputs, values, following, *_ = behaviour.forward(inputs, state)
-        actions = behaviour.choose(outputs, behaviour.noise(self.agent._prediction_rng, len(outputs)), None)
-        surprise = -policy.distribution(outputs, None).log_prob(actions).numpy()
-        return policy.actions.decode(actions), values, following if policy.state_size else None, surprise
+        masks = masks_for(policy, action_mask, len(outputs))
+        actions = behaviour.choose(outputs, behaviour.noise(self.agent._prediction_rng, len(outputs)), masks)
+        surprise = -policy.distribution(outputs, masks).log_prob(actions).numpy()
+        return behaviour.decode(actions), values, following if policy.state_size else None, surprise
 
     def value(self, observation: Any, S: Any = None, M: Any = None) -> np.ndarray:
         return self.agent._policy.behaviour().forward(*self._inputs(observation, S, M)).values
 
     def save(self, save_path: PathLike) -> None:
-        self.agent.save(Path(save_path).expanduser())
+        self.agent.save(save_path)
 
     def load(self, load_path: PathLike) -> None:
-        self.agent = ACKTR.load(Path(load_path).expanduser(), self._env, self._network)
+        self.agent = ACKTR.load(load_path, self._env, self._network)
 
     def _inputs(self, observation: Any, state: Any, starts: Any) -> tuple[list[np.ndarray], np.ndarray]:
         policy, space = self.agent._policy, self.agent._policy.observations

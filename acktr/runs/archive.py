@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from acktr.config import FORMAT_VERSION
 from acktr.errors import InputError
 from acktr.files import replacing
 
-FORMAT_VERSION = 1
 MAX_BYTES = 2**31
 HEADER = "agent.json"
 
@@ -24,11 +24,16 @@ class DamagedFile(InputError):
     """An older checkpoint may stand in for it."""
 
 
-def write(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    if sum(array.nbytes for array in arrays.values()) > MAX_BYTES:
+def require_room(size: int) -> None:
+    """For that many bytes of arrays."""
+    if size > MAX_BYTES:
         raise InputError(
-            f"{path} would be past the limit of 2 GiB. Use a smaller network or max_factor_size."
+            "A checkpoint would be past the limit of 2 GiB. Use a smaller network or max_factor_size."
         )
+
+
+def write(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    require_room(sum(array.nbytes for array in arrays.values()))
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         described = {"acktr_format": FORMAT_VERSION, **header, "arrays": list(arrays)}
         archive.writestr(HEADER, json.dumps(described, indent=1))
@@ -61,6 +66,12 @@ def opened(path: Path) -> Iterator[zipfile.ZipFile]:
         raise DamagedFile(f"{path} is damaged or cut short: {error}.") from None
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise DamagedFile(f"{path} is damaged: {type(error).__name__}: {error}.") from None
+
+
+def fingerprint(path: Path) -> tuple[int, ...]:
+    """Its members' checksums, which tell it from any other agent's file."""
+    with opened(path) as archive:
+        return tuple(member.CRC for member in archive.infolist())
 
 
 def read(archive: zipfile.ZipFile, path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -4,11 +4,14 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
+from acktr import config
 from acktr.common.episodes import Episode
 from acktr.errors import InputError, TrainingError
-from acktr.runs.folder import BEST, RunFolder
+from acktr.runs import archive
+from acktr.runs.folder import BEST, Home, RunFolder
 from acktr.runs.logs import Logs
 from acktr.runs.metrics import RECENT_EPISODES, Metrics
 from acktr.runs.snapshot import Snapshot
@@ -17,43 +20,72 @@ TakeSnapshot = Callable[[bool], Snapshot]  # with the optimizers' state, or with
 
 
 @contextlib.contextmanager
-def keeping(folder: RunFolder, snapshot: TakeSnapshot, continues: bool, backend: str) -> Iterator["Keeper"]:
+def keeping(home: Home, snapshot: TakeSnapshot, continues: bool, backend: str) -> Iterator["Keeper"]:
     """However the block ends, the run is saved."""
-    start = snapshot(False)
-    with folder.claimed(start.progress.steps if continues else None):
-        try:
-            if not continues:  # first, so that any folder that looks like a run can be resumed
-                folder.write_checkpoint(snapshot(True))
+    start, folder = snapshot(False), home.folder
+    with folder.claimed(home if continues else None), contextlib.ExitStack() as stack:
+        with _naming_the_last_checkpoint(folder):
+            # First, so that any folder that looks like a run can be resumed, as its config.toml describes it.
+            if not folder.checkpoints() or _fixed(start.as_config()) != _fixed(home.written):
+                folder.write_checkpoint(first := snapshot(True))
+                home.note(first)
             folder.write_config(start)
-            with Logs(folder.path, start.env, start.progress, start.settings.log_interval) as logs:
-                keeper = Keeper(folder, logs, snapshot, start, backend)
-                try:
-                    yield keeper
-                finally:
-                    keeper.save()
-        except OSError as error:
-            if not folder.checkpoints() or error.errno is None:
-                raise
-            raise TrainingError(
-                f"{error.strerror}: {error.filename or folder.path}. "
-                f"The run can be resumed from {folder.checkpoints()[-1]}."
-            ) from error
+            logs = Logs(folder.path, start.env, start.progress, start.settings.log_interval)
+            stack.callback(_close, logs, folder)
+            keeper = Keeper(home, logs, snapshot, start, backend)
+        try:
+            yield keeper
+        finally:
+            keeper.save()
+
+
+def _close(logs: Logs, folder: RunFolder) -> None:
+    with _naming_the_last_checkpoint(folder), logs:
+        pass
+
+
+def _fixed(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in config.ADJUSTABLE}
+
+
+@contextlib.contextmanager
+def _naming_the_last_checkpoint(folder: RunFolder) -> Iterator[None]:
+    """Only for writing to the folder. An error of the user's callback is not the folder's."""
+    try:
+        yield
+    except OSError as error:
+        if not folder.checkpoints() or error.errno is None:
+            raise
+        raise TrainingError(
+            f"{error.strerror}: {error.filename or folder.path}. "
+            f"The run can be resumed from {folder.checkpoints()[-1]}."
+        ) from error
 
 
 class Keeper:
-    def __init__(
-        self, folder: RunFolder, logs: Logs, snapshot: TakeSnapshot, start: Snapshot, backend: str
-    ) -> None:
-        self._folder, self._logs, self._snapshot, self._backend = folder, logs, snapshot, backend
+    def __init__(self, home: Home, logs: Logs, snapshot: TakeSnapshot, start: Snapshot, backend: str) -> None:
+        self._home, self._folder, self._logs = home, home.folder, logs
+        self._snapshot, self._backend = snapshot, backend
         self._settings, self._progress = start.settings, start.progress
-        self._saved_at, self._best_score = time.monotonic(), -math.inf
+        self._saved_at, self._best_score = time.monotonic(), self._score_to_beat(start)
         self._unsaved_best: Snapshot | None = None
-        with contextlib.suppress(InputError):
-            score = Snapshot.read(folder.path / BEST).score
-            self._best_score = -math.inf if score is None else score
+
+    def _score_to_beat(self, start: Snapshot) -> float:
+        """The best policy of another task, or by another kind of score, is set aside."""
+        try:
+            best = Snapshot.read(self._folder.path / BEST)
+        except InputError:
+            return -math.inf
+        if best.score is None:
+            return -math.inf
+        if best.task == start.task and bool(best.settings.eval_every) == bool(start.settings.eval_every):
+            return best.score
+        (self._folder.path / BEST).rename(self._folder.spare_path(f"best-until-{start.progress.steps}.zip"))
+        return -math.inf
 
     def report(self, metrics: Metrics, episodes: Sequence[Episode]) -> None:
-        self._logs.report(metrics, episodes)
+        with _naming_the_last_checkpoint(self._folder):
+            self._logs.report(metrics, episodes)
         score = metrics.eval_return
         if episodes and not self._settings.eval_every and len(self._progress.episodes) == RECENT_EPISODES:
             score = metrics.eprewmean  # fewer would favour luck
@@ -62,12 +94,20 @@ class Keeper:
             self._unsaved_best = dataclasses.replace(
                 self._snapshot(False), progress=self._progress.copy(), score=score
             )
+        # The first shows at once whether the optimizers' state can be saved at all.
+        if metrics.nupdates == 1:
+            archive.require_room(sum(array.nbytes for array in self._snapshot(True).arrays.values()))
         if time.monotonic() - self._saved_at >= self._settings.checkpoint_seconds:
             self.save()
 
     def save(self) -> None:
+        with _naming_the_last_checkpoint(self._folder):
+            self._save()
+
+    def _save(self) -> None:
         self._logs.sync()
-        self._folder.write_checkpoint(self._snapshot(True))
+        self._folder.write_checkpoint(latest := self._snapshot(True))
+        self._home.note(latest)
         if self._unsaved_best or self._best_score == -math.inf:  # with no score yet, the latest is the best
             (self._unsaved_best or self._snapshot(False)).write(self._folder.path / BEST)
         progress = self._progress

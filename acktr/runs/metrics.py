@@ -20,8 +20,9 @@ class Progress:
     steps: int = 0
     updates: int = 0
     skipped_updates: int = 0
+    skips_in_a_row: int = 0
     seconds: float = 0.0
-    budget: int = 0  # the total that the last update's schedules followed
+    budget: int = 0  # the step at which the schedules run out; 0 until one is stated or trained for
     rate_factor: float = 1.0  # what `target_kl` has made of the learning rate
     usual_variance: float = 0.0  # of the advantages, for `usual_kl_share`
     reward_mean: float = 0.0  # these two are for `horizon_scale`

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from acktr.common.actions import Actions
 from acktr.common.episodes import Episode
 from acktr.common.observations import Observations
 from acktr.errors import InputError
-from acktr.runs import archive
+from acktr.runs import archive, formats
 from acktr.runs.metrics import Progress
 
 
@@ -26,10 +26,20 @@ class Snapshot:
     progress: Progress = field(default_factory=Progress)
     env: str | None = None  # its id or import path
     registration: str | None = None  # what a bare id stood for
-    folder: str | None = None  # where the user's modules and files were
+    files: tuple[str, ...] = ()  # of the working directory, that `env_kwargs` name
     masked: bool = False  # whether the environment has given action masks
     score: float | None = None  # what made it a run's best
     preset: str | None = None  # that the run began with
+    allows_normalizers: bool = False  # it may have been trained within a wrapper such as NormalizeObservation
+
+    @property
+    def task(self) -> tuple[Any, ...]:
+        """What must be equal for scores to be compared."""
+        return self.env, self.registration, self.settings.env_kwargs, self.settings.wrappers
+
+    def as_config(self) -> dict[str, Any]:
+        named = {key: value for key, value in (("env", self.env), ("preset", self.preset)) if value}
+        return named | dataclasses.asdict(self.settings)
 
     def write(self, path: Path) -> None:
         described = dataclasses.asdict(dataclasses.replace(self, arrays={}, progress=Progress()))
@@ -42,16 +52,20 @@ class Snapshot:
             header, arrays = archive.read(file, path)
             if not arrays:
                 raise archive.DamagedFile(f"{path} holds no weights.")
+            formats.upgrade(header, arrays)
             episodes = header["progress"].pop("episodes")
             progress = Progress(**header["progress"])
             progress.episodes += (Episode(*episode) for episode in episodes)
             try:
-                settings = config.Settings(**config.checked(config.completed(header["settings"])))
+                settings = config.Settings(**config.checked(header["settings"]))
             except InputError as error:
                 raise InputError(f"{path} is of a newer acktr, or was edited: {error}") from None
             spaces = Observations.from_json(header["observations"]), Actions.from_json(header["actions"])
-            plain = {key: header[key] for key in ("env", "registration", "folder", "masked", "score")}
-            return cls(settings, *spaces, arrays, progress, **plain, preset=header.get("preset"))
+            plain = {
+                key: header[key]
+                for key in ("env", "registration", "masked", "score", "preset", "allows_normalizers")
+            }
+            return cls(settings, *spaces, arrays, progress, files=tuple(header["files"]), **plain)
 
     def named(self, prefix: str) -> dict[str, np.ndarray]:
         return {name: array for name, array in self.arrays.items() if name.startswith(prefix)}

@@ -1,0 +1,25 @@
+"""Brings a checkpoint of an earlier format up to the present one. `config.upgraded` does so for settings."""
+
+from typing import Any
+
+import numpy as np
+
+from acktr import config
+from acktr.common.actions import Actions
+
+
+def upgrade(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    if header["acktr_format"] < 2:
+        _from_format_1(header, arrays)
+    header["settings"] = config.upgraded(header["settings"], header["acktr_format"])
+
+
+def _from_format_1(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    # It names the folder that its run began in. That is only asked which of the arguments were files.
+    folder = header.pop("folder")
+    header["files"] = config.files_in(header["settings"]["env_kwargs"], folder) if folder else []
+    header["allows_normalizers"] = True
+    # Its critic learned from rewards with their offset, and its actions were in units of 1.
+    arrays |= {"returns/offset": np.zeros(()), "returns/lifetimes": np.zeros(2)}
+    if (actions := Actions.from_json(header["actions"])).has_units:
+        arrays["actions/units"] = np.ones(actions.size, np.float32)

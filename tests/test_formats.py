@@ -1,0 +1,79 @@
+"""What each released format stored opens whole. The folders of data/formats were written by their releases."""
+
+import dataclasses
+import json
+import shutil
+import tomllib
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from run_helpers import FORMAT_1, column
+
+from acktr import ACKTR
+from acktr.cli import main
+from acktr.runs.snapshot import Snapshot
+
+pytestmark = [pytest.mark.usefixtures("elsewhere"), pytest.mark.filterwarnings("ignore:.*only its diagonal")]
+RUNS = pytest.mark.parametrize("name", ["run", "unbounded", "images"])
+
+
+@RUNS
+def test_a_run_of_format_1_acts_as_it_did_and_is_saved_whole(name):
+    expected, [checkpoint] = (
+        json.loads((FORMAT_1 / "actions.json").read_text())[name],
+        (FORMAT_1 / name).glob("*/*.zip"),
+    )
+    ACKTR.load(FORMAT_1 / name).save("again.zip")
+    for path in (FORMAT_1 / name, FORMAT_1 / name / "best.zip", "again.zip")[:: 1 if name == "run" else 2]:
+        actor = ACKTR.load(path).actor()
+        np.testing.assert_allclose(list(map(actor, expected["observations"])), expected["actions"], atol=1e-5)
+    saved = Snapshot.read(Path("again.zip"))
+    np.testing.assert_equal(vars(saved), vars(Snapshot.read(checkpoint)))
+    with zipfile.ZipFile(checkpoint) as file:
+        for member in json.loads(file.read("agent.json"))["arrays"]:
+            np.testing.assert_array_equal(saved.arrays[member], np.load(file.open(f"{member}.npy")))
+
+
+@RUNS
+def test_a_run_of_format_1_resumes_with_its_logs_whole(name):
+    shutil.copytree(FORMAT_1 / name, "run")
+    assert main(["train", "--resume", "run", "--steps", "1500"]) == 0
+    for log in ("progress.csv", "monitor.csv"):
+        assert Path("run", log).read_text().startswith((FORMAT_1 / name / log).read_text())
+    updates = column("run", "nupdates")
+    assert updates.tolist() == [*range(1, len(updates) + 1)]
+    assert column("run", "total_timesteps")[-1] >= 1500 and not column("run", "skipped_updates").any()
+    assert ACKTR.load("run")._snapshot(True).arrays["optimizer/actor/descent/iterations"] == len(updates)
+
+
+@pytest.mark.parametrize("name", ["run", "images"])
+def test_a_config_file_of_format_1_gives_its_runs_settings(name, monkeypatch):
+    seen = []
+    monkeypatch.setattr(ACKTR, "learn", lambda self, *_, **__: seen.append(self.settings))
+    assert main(["train", "--config", str(FORMAT_1 / name / "config.toml"), "--seed", "3"]) == 0
+    assert seen == [dataclasses.replace(ACKTR.load(FORMAT_1 / name).settings, seed=3)]
+    written = tomllib.loads((FORMAT_1 / name / "config.toml").read_text())
+    assert all(
+        json.dumps(getattr(seen[0], k)) == json.dumps(v)
+        for k, v in written.items()
+        if k not in ("env", "seed")
+    )
+
+
+def test_format_1_only_asks_its_folder_which_arguments_were_files():
+    Path("old").mkdir()
+    Path("old/2.txt").touch()
+    with (
+        zipfile.ZipFile(FORMAT_1 / "unbounded/best.zip") as source,
+        zipfile.ZipFile("agent.zip", "w") as target,
+    ):
+        header = json.loads(source.read("agent.json"))
+        header["folder"], header["settings"]["env_kwargs"] = (
+            str(Path("old").absolute()),
+            {"a": "2.txt", "b": "x"},
+        )
+        for member in source.namelist():
+            target.writestr(member, json.dumps(header) if member == "agent.json" else source.read(member))
+    assert Snapshot.read(Path("agent.zip")).files == ("2.txt",)
