@@ -1,4 +1,4 @@
-"""What each released format stored opens whole. The folders of data/formats were written by their releases."""
+"""What a released format stored opens whole. Each folder of data/formats was written by its release."""
 
 import dataclasses
 import json
