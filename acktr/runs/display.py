@@ -1,26 +1,68 @@
-"""Live progress: a bar on a terminal, and plain lines anywhere else."""
+"""What a run prints. Its progress is a bar on a terminal, and plain lines anywhere else."""
 
+from __future__ import annotations
+
+import contextlib
 import datetime
+import errno
 import math
+import os
+import sys
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from acktr.common.episodes import Episode
-from acktr.runs.metrics import Metrics
+if TYPE_CHECKING:
+    from acktr.common.episodes import Episode
+    from acktr.runs.metrics import Metrics
 
 _SECONDS_BETWEEN_LINES = 10
 _RATE_WINDOW = 200  # updates; a recent rate leaves out the time that the first one takes to compile
+# A closed pipe or socket, a terminal that has hung up, and a closed pipe on Windows.
+_READER_LEFT = (errno.EPIPE, errno.ECONNRESET, errno.EIO, errno.EINVAL)
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    """Prints a line at once, by default to standard output. It is no error if nobody reads it any more."""
+    _write(stream or sys.stdout, f"{text}\n")
+
+
+def _write(stream: TextIO, text: str) -> None:
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError as error:
+        # Else every later print would fail too: an environment's own, and Python's flush at exit.
+        with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), stream.fileno())
+        if error.errno not in _READER_LEFT:
+            raise OSError(error.errno, error.strerror, "the printed output") from None
+
+
+class _ProgressOutput:
+    """Standard output, whose failures are ignored: no run should stop for the sake of its display."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stdout
+
+    def write(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            _write(self._stream, text)
+
+    def flush(self) -> None:
+        """`write` has done it."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 def progress_bar() -> Progress:
     """A bar with a line of text after it. It is disabled unless the output is a terminal."""
-    console = Console()
+    console = Console(file=cast(TextIO, _ProgressOutput()))
     return Progress(
         BarColumn(bar_width=None),
         TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
@@ -59,7 +101,7 @@ class Display:
 
     def _print(self) -> None:
         if self._unprinted:
-            print(self._unprinted, flush=True)
+            _ProgressOutput().write(f"{self._unprinted}\n")
         self._last_line, self._unprinted = time.monotonic(), ""
 
     def _line(self, now: Metrics) -> str:

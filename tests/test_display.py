@@ -1,0 +1,45 @@
+"""Losing its reader does a run no harm."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SHOW = """
+import sys
+from acktr.runs.display import Display, say
+from acktr.runs.metrics import Metrics
+
+with Display(10) as display:
+    print("ready", file=sys.__stderr__, flush=True)  # the bar takes over sys.stderr
+    sys.stdin.read()
+    display.report(Metrics(*[1] * len(Metrics._fields)), [])
+say("Done")
+print("an environment's own words")
+"""
+
+
+@pytest.mark.parametrize("kind", ["pipe", "openpty"])
+def test_progress_goes_on_when_its_reader_leaves(kind):
+    if not hasattr(os, kind):
+        pytest.skip("needs a pseudo-terminal")
+    reader, writer = getattr(os, kind)()
+    pipes = {"stdin": subprocess.PIPE, "stdout": writer, "stderr": subprocess.PIPE}
+    environment = {**os.environ, "TERM": "xterm", "PYTHONUNBUFFERED": ""}
+    with subprocess.Popen([sys.executable, "-c", SHOW], text=True, env=environment, **pipes) as process:
+        os.close(writer)
+        assert process.stderr.readline() == "ready\n"
+        os.close(reader)
+        _, complaints = process.communicate("")
+    assert (process.returncode, complaints) == (0, "")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_result_that_cannot_be_stored_is_an_error():
+    code = "from acktr.runs.display import say; say('a result')"
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run([sys.executable, "-c", code], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.returncode == 1
+    assert result.stderr.endswith("No space left on device: 'the printed output'\n")
