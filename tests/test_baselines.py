@@ -3,7 +3,10 @@
 import inspect
 import json
 import pickle
+import shutil
+import struct
 import types
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -15,12 +18,14 @@ from run_helpers import column
 
 from acktr import ACKTR, compat, config
 from acktr.cli import main
-from acktr.errors import InputError
+from acktr.compat.baselines import Model
+from acktr.errors import InputError, RunWarning
 from acktr.runs import stable_baselines
 from acktr.schedules import learning_rate
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 SAVED = Path(__file__).parent / "data/stable_baselines"
+STATISTICS = SAVED / "statistics/normalized.pkl"
 
 
 class VecEnv:
@@ -163,7 +168,7 @@ def test_the_schedules_are_baselines(name, rates):
     assert [learning_rate(settings, steps) for steps in (2, 3, 8)] == pytest.approx(rates)
 
 
-@pytest.mark.parametrize("name", ["discrete", "box", "mixed", "binary", "cnn"])
+@pytest.mark.parametrize("name", ["discrete", "box", "mixed", "binary", "cnn", "linear"])
 def test_a_stable_baselines_file_gives_the_same_actions_without_unpickling(name, monkeypatch):
     for function in ("load", "loads", "Unpickler"):
         monkeypatch.setattr(pickle, function, None)
@@ -172,8 +177,74 @@ def test_a_stable_baselines_file_gives_the_same_actions_without_unpickling(name,
     ACKTR.load(SAVED / f"{name}.zip").save("ours.zip")
     agent = ACKTR.load("ours.zip")
     np.testing.assert_allclose(agent.predict(expected["observations"]), expected["actions"], atol=1e-5)
-    values = compat.baselines.Model(agent, None, None).value(expected["observations"])
+    values = Model(agent, None, None).value(expected["observations"])
     np.testing.assert_allclose(values, expected["values"], atol=1e-4)
+
+
+def stated(name, facts):
+    """A copy of a model, with its user's statements beside it."""
+    Path(f"{name}.zip.toml").write_text(facts)
+    return shutil.copy(SAVED / f"{name}.zip", ".")
+
+
+def test_a_policy_subclass_is_refused_until_its_activation_is_stated():
+    with pytest.raises(InputError, match=r'activation = "tanh" .* in .*subclass.zip.toml'):
+        ACKTR.load(SAVED / "subclass.zip")
+    agent = ACKTR.load(stated("subclass", 'activation = "relu"\nvec_normalize = false'))
+    expected = np.load(SAVED / "subclass.npz")
+    np.testing.assert_array_equal(agent.predict(expected["observations"]), expected["actions"])
+
+
+@pytest.mark.parametrize("place", ["vec_normalize.pkl", "Task-v0/vecnormalize.pkl"])
+def test_a_model_beside_vec_normalize_is_refused_until_it_is_given_those_statistics(place, monkeypatch):
+    for function in ("load", "loads", "Unpickler"):
+        monkeypatch.setattr(pickle, function, None)
+    Path(place).parent.mkdir(exist_ok=True)
+    shutil.copy(STATISTICS, place)
+    with pytest.raises(InputError, match=f'normalized.zip.toml, write vec_normalize = "{place}"'):
+        ACKTR.load(stated("normalized", ""))
+    ACKTR.load(stated("normalized", f'vec_normalize = "{place}"')).save("ours.zip")
+    expected = np.load(SAVED / "normalized.npz")
+    actions = ACKTR.load("ours.zip").predict(expected["observations"])
+    np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
+
+
+def test_vec_normalizes_own_clipping_is_kept():
+    ten, two = (b"G" + struct.pack(">d", limit) for limit in (10, 2))
+    Path("2.pkl").write_bytes((STATISTICS).read_bytes().replace(ten, two))
+    shutil.copy(STATISTICS, "10.pkl")
+    narrow, wide = (ACKTR.load(stated("normalized", f'vec_normalize = "{n}.pkl"')) for n in (2, 10))
+    # The second element has a mean near -1 and a deviation near 0.2.
+    within, beyond, far = np.float32([[3, -0.8, 0], [3, -0.4, 0], [3, 0.5, 0]])
+    np.testing.assert_allclose(narrow.predict(within), wide.predict(within), atol=1e-5)
+    np.testing.assert_array_equal(narrow.predict(beyond), narrow.predict(far))
+    assert not np.allclose(wide.predict(beyond), wide.predict(far))
+
+
+def test_a_model_without_statistics_says_that_it_takes_raw_observations():
+    with pytest.warns(RunWarning, match="takes observations as they are"):
+        ACKTR.load(stated("box", ""))
+    with warnings.catch_warnings(action="error", category=RunWarning):
+        ACKTR.load(stated("box", "vec_normalize = false"))
+        ACKTR.load(SAVED / "cnn.zip")
+
+
+@pytest.mark.parametrize(
+    ("name", "facts", "cause"),
+    [
+        ("box", 'activation = "relu"', "its activation is tanh, not relu"),
+        ("box", 'activaton = "relu"', "Did you mean activation"),
+        ("box", "activation = relu", "as TOML"),
+        ("box", "vec_normalize = true", "name in quotes, or false"),
+        ("box", 'vec_normalize = "absent.pkl"', "Cannot read absent.pkl"),
+        ("box", 'vec_normalize = "cut.pkl"', "not a whole file"),
+        ("mixed", 'vec_normalize = "normalized.pkl"', "of 3 numbers, and the model takes 6"),
+    ],
+)
+def test_wrong_statements_about_a_model_are_refused(name, facts, cause):
+    Path("cut.pkl").write_bytes(Path(shutil.copy(STATISTICS, ".")).read_bytes()[:-9])
+    with pytest.raises(InputError, match=cause):
+        ACKTR.load(stated(name, facts))
 
 
 def test_an_imported_cnn_takes_the_environments_layout():

@@ -1,4 +1,8 @@
-"""Reads the `.zip` of stable-baselines 2's ACKTR from its JSON and arrays. Its pickles are never opened."""
+"""Reads the `.zip` of stable-baselines 2's ACKTR from its JSON and arrays. Its pickles are never opened.
+
+The file does not record VecNormalize, nor the activation of a policy subclass. The user states those in a
+TOML file beside it, which works alike for every command and for Python.
+"""
 
 import dataclasses
 import io
@@ -6,6 +10,8 @@ import itertools
 import json
 import math
 import re
+import tomllib
+import warnings
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -15,15 +21,20 @@ from gymnasium import spaces
 
 from acktr import config
 from acktr.common.actions import Actions
+from acktr.common.normalizers import LIMIT
 from acktr.common.observations import Observations, Part
 from acktr.common.task import Task
-from acktr.errors import InputError
+from acktr.errors import InputError, RunWarning, suggestion
+from acktr.files import user_path
 from acktr.presets import default_preset
-from acktr.runs import archive
+from acktr.runs import archive, vec_normalize
 from acktr.runs.snapshot import Snapshot
 
 _POLICY_OPTIONS = {":type:", ":serialized:", "net_arch", "layers", "act_fun", "feature_extraction"}
 _KNOWN_LAYERS = re.compile(r"model/(c[123]|fc1|(shared|pi|vf)_fc\d+|pi|vf|q)/(w|b|logstd):0")
+_OWN_POLICIES = "stable_baselines.common.policies"
+_FACTS = ("activation", "vec_normalize")
+_WIDEST_CLIP = 1000  # standard deviations; it stands in for an infinite clip_obs
 
 
 def recognises(path: Path) -> bool:
@@ -36,7 +47,7 @@ def read(path: Path, task: Task | None) -> Snapshot:
         data = json.loads(file.read("data"))
         stored = dict(np.load(io.BytesIO(file.read("parameters")), allow_pickle=False))
         try:
-            return _convert(data, stored, task)
+            return _convert(data, stored, task, path)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
 
@@ -46,7 +57,23 @@ def _members(path: Path) -> list[str]:
         return file.namelist()
 
 
-def _convert(data: dict[str, Any], stored: dict[str, np.ndarray], task: Task | None) -> Snapshot:
+def _facts_path(model: Path) -> Path:
+    return model.with_name(f"{model.name}.toml")
+
+
+def _facts(model: Path) -> dict[str, Any]:
+    """What the user has stated about a model."""
+    path = _facts_path(model)
+    try:
+        facts = tomllib.loads(path.read_text("utf-8-sig")) if path.exists() else {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} as TOML ({error}).") from None
+    for key in facts.keys() - _FACTS:
+        raise InputError(f"{path} takes {' and '.join(_FACTS)}, not {key}.{suggestion(key, _FACTS)}")
+    return facts
+
+
+def _convert(data: dict[str, Any], stored: dict[str, np.ndarray], task: Task | None, path: Path) -> Snapshot:
     options = data.get("policy_kwargs") or {}
     strange = [name for name in stored if not _KNOWN_LAYERS.fullmatch(name)] + sorted(
         set(options) - _POLICY_OPTIONS
@@ -60,10 +87,14 @@ def _convert(data: dict[str, Any], stored: dict[str, np.ndarray], task: Task | N
     if task and is_cnn and _canonical(task.observations) == _canonical(observations):
         observations = task.observations
     actions = task.actions if task else Actions.of(_space(data["action_space"], exact=True))
-    [part], arrays = observations.parts, {}
+    [part], facts = observations.parts, _facts(path)
+    activation = _activation(data, is_cnn, facts.get("activation"), path)
+    statistics = _statistics(part, facts.get("vec_normalize"), path)
+    arrays, input_scale = _input_scaling(part, is_cnn, statistics)
 
-    def add(name: str, layer: str, kernel: np.ndarray | None = None) -> int:
-        arrays[f"{name}/kernel"] = stored[f"model/{layer}/w:0"] if kernel is None else kernel
+    def add(name: str, layer: str, is_first: bool = False) -> int:
+        kernel = stored[f"model/{layer}/w:0"]
+        arrays[f"{name}/kernel"] = kernel * input_scale if is_first else kernel
         arrays[f"{name}/bias"] = stored[f"model/{layer}/b:0"].ravel()
         return len(arrays[f"{name}/bias"])
 
@@ -76,27 +107,20 @@ def _convert(data: dict[str, Any], stored: dict[str, np.ndarray], task: Task | N
     sizes: dict[str, list[int]] = {"critic": []}
     for role, stem in [("actor", "pi"), ("critic", "vf")][: 1 if shared else 2]:
         layers = ["fc1"] if is_cnn else numbered("shared") + numbered(stem)
-        # Its MLP takes an image's pixels as they are, and ours takes them in [0, 1].
-        first = (
-            stored[f"model/{layers[0]}/w:0"] * part.white if layers and part.white and not is_cnn else None
-        )
-        sizes[role] = [add(f"{role}/dense{i}", name, None if i else first) for i, name in enumerate(layers)]
-    for index in range(3 if is_cnn else 0):
-        add(
-            f"actor/{part.name}/conv{index}",
-            f"c{index + 1}",
-            None if index else _in_cells(stored["model/c1/w:0"], part),
-        )
-    add("value", "vf")
-    add("policy", "pi")
+        sizes[role] = [add(f"{role}/dense{i}", name, is_first=i == 0) for i, name in enumerate(layers)]
+    if is_cnn:
+        for index in range(3):
+            add(f"actor/{part.name}/conv{index}", f"c{index + 1}")
+        arrays[f"actor/{part.name}/conv0/kernel"] = _in_cells(stored["model/c1/w:0"], part)
+    add("value", "vf", is_first=not sizes["actor" if shared else "critic"])
+    add("policy", "pi", is_first=not sizes["actor"])
     arrays |= _policy_head(arrays, stored.get("model/pi/logstd:0"), actions, data["action_space"])
 
-    activation = "relu" if is_cnn else _activation(options.get("act_fun", "<function tanh"))
     chosen = {name: config.FIELDS[name].default for name in config.ARCHITECTURE}  # none of a preset's
     chosen |= {"network": "cnn" if is_cnn else "mlp", "shared_trunk": shared, "gamma": data["gamma"]}
     chosen |= {"hidden_sizes": sizes["actor"], "critic_hidden_sizes": sizes["critic"]}
     chosen |= {"activation": activation, "critic_activation": activation}
-    chosen |= {"normalize_observations": False, "normalize_rewards": False}
+    chosen |= {"normalize_observations": statistics is not None, "normalize_rewards": False}
     preset = default_preset(images=is_cnn, atari=bool(task and task.is_atari), discrete=bool(actions.classes))
     return Snapshot(config.resolve(preset, chosen), observations, actions, arrays)
 
@@ -135,11 +159,70 @@ def _canonical(observations: Observations) -> list[Any]:
     ]
 
 
-def _activation(printed: str) -> str:
-    name = printed.removeprefix("<function ").split()[0]
-    if name not in ("tanh", "relu", "elu"):
-        raise InputError(f"its activation is {name}; only tanh, relu and elu import.")
+def _activation(data: dict[str, Any], is_cnn: bool, stated: Any, path: Path) -> str:
+    policy, printed = data["policy"], (data.get("policy_kwargs") or {}).get("act_fun")
+    recorded = None
+    if printed and not is_cnn:  # its CNN takes no notice of act_fun
+        recorded = printed.removeprefix("<function ").split()[0]
+    elif policy.get("__module__") == _OWN_POLICIES:
+        recorded = "relu" if is_cnn else "tanh"
+    name, possible = recorded or stated, ["relu"] if is_cnn else ["tanh", "relu", "elu"]
+    if name is None:
+        choice = 'If its network is the stock CNN, write activation = "relu"'
+        if not is_cnn:
+            choice = 'Write its act_fun as activation = "tanh" (the default), "relu" or "elu"'
+        raise InputError(
+            "its policy is a class of your own, whose activation the file does not record. "
+            f"{choice} in {_facts_path(path)}."
+        )
+    if stated not in (None, name):
+        raise InputError(f"its activation is {name}, not {stated}. Take that out of {_facts_path(path)}.")
+    if name not in possible:
+        raise InputError(
+            f"its activation is {name}, and this network imports only with {', '.join(possible)}."
+        )
     return name
+
+
+def _statistics(part: Part, stated: Any, path: Path) -> vec_normalize.Statistics | None:
+    """VecNormalize's, if the user names them. Any that only lie near may be another model's."""
+    if isinstance(stated, str):
+        return vec_normalize.read(path.parent / user_path(stated), part.size)
+    if stated is not None and stated is not False:
+        raise InputError(f"vec_normalize in {_facts_path(path)} must be a file's name in quotes, or false.")
+    if stated is False or np.dtype(part.dtype).kind != "f":  # its inputs would round normalised values off
+        return None
+    found = vec_normalize.near(path, part.size)
+    name = found[0].relative_to(path.parent).as_posix() if found else "vec_normalize.pkl"
+    remedy = f'In {_facts_path(path)}, write vec_normalize = "{name}" if it was, or vec_normalize = false.'
+    if found:
+        raise InputError(
+            f"it may have been trained under VecNormalize, whose statistics are in {found[0]}. {remedy}"
+        )
+    warnings.warn(
+        f"{path} does not record whether it was trained under VecNormalize. No statistics lie beside it, "
+        f"so it takes observations as they are. {remedy}",
+        RunWarning,
+        stacklevel=6,
+    )
+    return None
+
+
+def _input_scaling(
+    part: Part, is_cnn: bool, statistics: vec_normalize.Statistics | None
+) -> tuple[dict[str, np.ndarray], float]:
+    """Our normaliser's arrays, and the factor from our network's inputs to those that the weights expect."""
+    if statistics is None:  # its MLP takes an image's pixels as they are, and ours takes them in [0, 1]
+        return {}, 1 if is_cnn else part.white or 1
+    if is_cnn or part.classes:
+        raise InputError("VecNormalize imports only for an MLP with a Box of observations.")
+    scale = min(statistics.limit, _WIDEST_CLIP) / LIMIT  # makes our clipping fall where its own did
+    moments = {
+        "count": np.array(statistics.rows),
+        "mean": statistics.mean,
+        "variance": statistics.variance * scale**2,
+    }
+    return {f"normalizer/{part.name}/{name}": array for name, array in moments.items()}, scale
 
 
 def _space(fields: dict[str, Any], is_image: bool = False, exact: bool = False) -> spaces.Space[Any]:

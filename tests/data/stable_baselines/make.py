@@ -7,6 +7,14 @@ import numpy as np
 import tensorflow as tf
 from gym import spaces
 from stable_baselines import ACKTR
+from stable_baselines.common.policies import MlpPolicy
+from stable_baselines.common.vec_env import DummyVecEnv, VecNormalize
+
+
+class OwnPolicy(MlpPolicy):
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, net_arch=[8], act_fun=tf.nn.relu, **options)
+
 
 VECTOR = spaces.Box(-5, 5, (3,))
 CASES = {
@@ -20,6 +28,9 @@ CASES = {
     ),
     "binary": ("MlpPolicy", spaces.MultiDiscrete([3, 4]), spaces.MultiBinary(3), {"layers": [8]}),
     "cnn": ("CnnPolicy", spaces.Box(0, 255, (44, 36, 2), np.uint8), spaces.Discrete(4), None),
+    "subclass": (OwnPolicy, VECTOR, spaces.Discrete(3), None),
+    "normalized": ("MlpPolicy", VECTOR, spaces.Box(-9, 9, (2,)), {"net_arch": [8]}),
+    "linear": ("MlpPolicy", spaces.Box(0, 255, (16, 17, 1), np.uint8), spaces.Discrete(4), {"net_arch": []}),
 }
 
 for name, (policy, observation_space, action_space, options) in CASES.items():
@@ -43,5 +54,11 @@ for name, (policy, observation_space, action_space, options) in CASES.items():
     observations = np.array([observation_space.sample() for _ in range(24)])
     if policy == "CnnPolicy":
         observations = (observations > rng.randint(130, 255, (24, 1, 1, 2))).astype(np.uint8) * 255
-    actions, values = model.predict(observations, deterministic=True)[0], model.value(observations)
+    seen = observations
+    if name == "normalized":
+        normalizer = VecNormalize(DummyVecEnv([lambda env=env: env]))
+        normalizer.obs_rms.update(rng.normal([3, -1, 0], [2, 0.2, 5], (100, 3)).astype(np.float32))
+        normalizer.save("statistics/normalized.pkl")
+        seen = normalizer.normalize_obs(observations)
+    actions, values = model.predict(seen, deterministic=True)[0], model.value(seen)
     np.savez_compressed(name, observations=observations, actions=actions, values=values)
