@@ -1,5 +1,6 @@
 """Logs become the right curves, and curves the right figures."""
 
+import errno
 import json
 import subprocess
 import sys
@@ -7,9 +8,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
+from spreadsheet import resaved
 
+from acktr.common.episodes import Episode
+from acktr.config import Settings
 from acktr.errors import InputError
 from acktr.runs.curves import MAX_FILE_MIB, read_groups
+from acktr.runs.logs import Logs
+from acktr.runs.metrics import Metrics, Progress
 from acktr.runs.plots import diagnostics_figure, learning_figure, plot
 
 PROGRESS = """eprewmean,total_timesteps,kl,max_kl,policy_entropy,explained_variance,time,scale,eval_return
@@ -87,11 +94,82 @@ def test_monitors_merge_on_their_start_times(tmp_path):
             "time",
             {"return": [(1, 6)], "kl": [(1, 0.01)], "entropy": [(1, 0.7)], "explained": [(1, 0.2)]},
         ),
+        ("EpRewMean,TimestepsSoFar,TimeElapsed\n3,1024,2.5\n", "steps", {"return": [(1024, 3)]}),
+        ("EpRewMean,TimestepsSoFar,TimeElapsed\n3,1024,2.5\n", "time", {"return": [(2.5, 3)]}),
     ],
-    ids=["baselines", "SB2", "SB3"],
+    ids=["baselines", "SB2", "SB3", "TRPO", "TRPO's time"],
 )
 def test_other_trainers_columns(tmp_path, text, x, expected):
     assert points(write(tmp_path / "log.csv", text), x) == expected
+
+
+def test_an_appended_monitor_goes_on_where_it_left_off(tmp_path):
+    first, second = monitor((1, 10, 1), (2, 10, 3)), monitor((3, 10, 0.5), (4, 10, 2), t_start=9000)
+    rows = second.partition("r,l,t\n")[2]
+    folders = {
+        "appended": {"monitor.csv": first + rows},
+        "joined": {"monitor.csv": first + second},
+        "headless": {"monitor.csv": first.partition("r,l,t\n")[2] + rows},
+        "two jobs": {"a.monitor.csv": first, "b.monitor.csv": second},
+    }
+    for folder, files in folders.items():
+        for name, text in files.items():
+            write(tmp_path / folder / name, text)
+        assert points(tmp_path / folder, window=1)["return"] == [(10, 1), (20, 2), (30, 3), (40, 4)]
+        assert points(tmp_path / folder, "time", 1)["return"] == [(1, 1), (3, 2), (3.5, 3), (5, 4)]
+
+
+def test_a_monitor_in_another_order_is_not_taken_for_many_restarts(tmp_path):
+    write(tmp_path / "monitor.csv", monitor(*[(0, 10, t) for t in (8, 4, 2, 1)]))
+    with pytest.raises(InputError, match="sort its rows by t"):
+        points(tmp_path)
+
+
+PONG = "PongNoFrameskip-v4"
+FRAMES, STEPS = [(-21, 4000, 10), (-20, 4400, 21)], [(-21, 1000, 10), (-20, 1100, 21)]
+SB3_PROGRESS = "time/total_timesteps,time/time_elapsed\n2200,22\n"
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"0.monitor.csv": monitor(*FRAMES, env=PONG)},
+        {"0.monitor.csv": monitor(*FRAMES, env=PONG), "progress.csv": SB3_PROGRESS},
+        {"0.monitor.csv": monitor(*FRAMES, env="ALE/Pong-v5"), "progress.csv": SB3_PROGRESS},
+        {"0.monitor.csv": monitor(*STEPS, env=PONG), "progress.csv": SB3_PROGRESS},
+        {"0.monitor.csv": monitor(*STEPS, env=PONG), "progress.csv": "total_timesteps,fps\n9000,400\n"},
+        {"0.0.monitor.csv": monitor(*STEPS, env=PONG)},
+        {"monitor.csv": monitor(*STEPS, env=PONG), "config.toml": "max_kl = 0.001"},
+        {"0.monitor.csv": monitor(*STEPS), "progress.csv": "total_timesteps,fps\n100,100\n"},
+    ],
+    ids=["SB3", "SB3 with log", "v5", "outside the skip", "SB2", "baselines", "ours", "a log that lags"],
+)
+def test_frames_become_steps_and_steps_stay(tmp_path, files):
+    for name, text in files.items():
+        write(tmp_path / name, text)
+    assert points(tmp_path, window=1)["return"] == [(1000, -21), (2100, -20)]
+
+
+def test_our_atari_monitor_counts_steps_even_on_its_own(tmp_path):
+    with Logs(tmp_path, PONG, Progress(), 1) as logs:
+        logs.report(Metrics(*[1] * len(Metrics._fields)), [Episode(-21, 1000, 0)])
+    (tmp_path / "progress.csv").unlink()
+    assert points(tmp_path)["return"] == [(1000, -21)]
+
+
+def test_sb3s_repeated_calls_of_learn_and_its_evaluations_have_their_places(tmp_path):
+    headings = "time/total_timesteps,time/time_elapsed,rollout/ep_rew_mean,eval/mean_reward\n"
+    for name, steps in {"continued": (300, 400), "reset": (100, 200)}.items():
+        rows = f"100,2,1,\n150,,,9\n200,6,2,\n{steps[0]},1,3,\n{steps[1]},4,4,\n"
+        log = write(tmp_path / f"{name}.csv", headings + rows)
+        assert points(log) == {"return": [(100, 1), (200, 2), (300, 3), (400, 4)], "eval_return": [(150, 9)]}
+        assert points(log, "time") == {"return": [(2, 1), (6, 2), (7, 3), (10, 4)], "eval_return": [(4, 9)]}
+
+
+def test_an_evaluations_monitor_gives_circles_and_adds_no_steps(tmp_path):
+    write(tmp_path / "0.monitor.csv", monitor((1, 10, 1), (3, 10, 5)))
+    write(tmp_path / "eval.monitor.csv", monitor((50, 500, 2), (70, 500, 3)))
+    assert points(tmp_path) == {"return": [(10, 1), (20, 2)], "eval_return": [(10, 60)]}
 
 
 def test_a_log_without_steps_gets_its_own_axis(tmp_path):
@@ -111,17 +189,24 @@ def test_a_log_without_steps_gets_its_own_axis(tmp_path):
         lambda text: text.rstrip(),
         lambda text: text + "9,7",
         lambda text: text + "9,7,1",  # a monitor row whose time was cut short
+        lambda text: text.replace("\n", "\r"),
+        lambda text: text + "\0" * 99,
+        lambda text: f"My run\n\n{text}# restarted here\nTotal,1,2\n",
+        lambda text: resaved(text, ";", ","),
+        lambda text: resaved(text, "\t", "."),
+        lambda text: resaved(text, ",", ","),
     ],
 )
 def test_resaved_and_half_written_files_read_the_same(tmp_path, resave):
-    resaved = our_run(tmp_path / "resaved", resave(PROGRESS), resave(MONITOR))
-    assert points(resaved) == points(our_run(tmp_path / "plain"))
+    run = our_run(tmp_path / "resaved", resave(PROGRESS), resave(MONITOR))
+    assert points(run) == points(our_run(tmp_path / "plain"))
 
 
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("progress.csv", PROGRESS.replace(",", ";").replace(".", ","), "comma-separated"),
+        ("monitor.csv", "r;l;t\n1,250;7;11\n", "1,250 on line 2, which could be decimals or thousands"),
+        ("monitor.csv", MONITOR.replace("3,7", '"3,7'), "line 4 .a quotation mark is never closed"),
         ("progress.csv", PROGRESS.replace("0.5,11", "0,5,11"), "bad line 3"),
         ("progress.csv", PROGRESS.replace("0.25", '"0,25"'), "bad line 3"),
         ("progress.csv", PROGRESS.replace(",400,", ",150,"), "back in steps on line 4"),
@@ -130,7 +215,17 @@ def test_resaved_and_half_written_files_read_the_same(tmp_path, resave):
         ("monitor.csv", MONITOR.replace("5,7", "#N/A,7"), "bad line 5"),
         ("config.toml", "max_kl =", "not valid TOML"),
     ],
-    ids=["semicolons", "decimal comma", "quoted comma", "backwards", "UTF-16", "header", "#N/A", "config"],
+    ids=[
+        "ambiguous",
+        "open quote",
+        "decimal comma",
+        "quoted comma",
+        "backwards",
+        "UTF-16",
+        "header",
+        "#N/A",
+        "config",
+    ],
 )
 def test_bad_files_are_named(tmp_path, name, content, cause):
     write(our_run(tmp_path) / name, content)
@@ -168,6 +263,12 @@ def test_our_runs_group_by_settings_and_are_labelled_by_their_differences(tmp_pa
         ("max_kl=0.03", 2),
         ("acktr", 1),
     ]
+
+
+def test_a_runs_format_does_not_set_it_apart(tmp_path):
+    our_run(tmp_path / "old")
+    our_run(tmp_path / "new", acktr_format=2, preset="continuous", hidden_sizes=Settings().hidden_sizes)
+    assert labels(tmp_path) == [("acktr", 2)]
 
 
 def test_other_runs_group_by_folder_name(tmp_path):
@@ -220,6 +321,19 @@ def test_files_written(tmp_path):
     written = plot([our_run(tmp_path / "run")], tmp_path / "new/curves.png")
     assert written == [tmp_path / "new/curves.png", tmp_path / "new/curves-diagnostics.png"]
     assert all(path.read_bytes().startswith(b"\x89PNG") for path in written)
+
+
+def test_a_plot_that_fails_leaves_the_old_images(tmp_path, monkeypatch):
+    def save(figure, file, **options):
+        file.write(b"new")
+        if "diagnostics" in file.name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Figure, "savefig", save)
+    old = [write(tmp_path / "out" / name, "old") for name in ("a.png", "a-diagnostics.png")]
+    with pytest.raises(OSError, match="No space"):
+        plot([our_run(tmp_path / "run")], old[0])
+    assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["old", "old"]
 
 
 def test_labels_stay_text_and_monitors_alone_give_no_sheet(tmp_path):

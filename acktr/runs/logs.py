@@ -7,12 +7,13 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self, TextIO
+from typing import Any, Self
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from acktr.common.episodes import Episode
+from acktr.runs import continuation
 from acktr.runs.metrics import Metrics, Progress
 
 
@@ -23,14 +24,16 @@ class Logs:
         self._interval = interval
         self._unwritten: Metrics | None = None
         about = json.dumps({"t_start": time.time(), "env_id": env})
+        rows, episodes = folder / "progress.csv", folder / "monitor.csv"
+        # The columns that the user has added stay empty in new rows.
+        added = continuation.prepare(rows, Metrics._fields, "total_timesteps", progress.steps)
+        self._row_end = "," * added + "\n"
+        # The space after the # is baselines'. It tells this file from one that counts Atari's frames.
+        added = continuation.prepare(episodes, ("r", "l", "t"), "t", round(progress.seconds, 6), f"# {about}")
+        self._episode_end = "," * added + "\n"
         with contextlib.ExitStack() as stack:
-            steps = Metrics._fields.index("total_timesteps")
-            self._progress = stack.enter_context(
-                _continued(folder / "progress.csv", [",".join(Metrics._fields)], steps, progress.steps)
-            )
-            self._monitor = stack.enter_context(
-                _continued(folder / "monitor.csv", [f"#{about}", "r,l,t"], 2, round(progress.seconds, 6))
-            )
+            self._progress = stack.enter_context(rows.open("a", newline=""))
+            self._monitor = stack.enter_context(episodes.open("a", newline=""))
             events = folder / f"events.out.tfevents.{time.time_ns()}.acktr"
             self._events = RecordWriter(stack.enter_context(events.open("wb")))
             self._event(file_version="brain.Event:2")
@@ -46,7 +49,9 @@ class Logs:
             self._write_row()
 
     def report(self, metrics: Metrics, episodes: Sequence[Episode]) -> None:
-        self._monitor.writelines(f"{e.score!r},{e.length},{metrics.time:.6f}\n" for e in episodes)
+        self._monitor.writelines(
+            f"{e.score!r},{e.length},{metrics.time:.6f}{self._episode_end}" for e in episodes
+        )
         self._monitor.flush()
         self._unwritten = metrics
         if (
@@ -70,7 +75,7 @@ class Logs:
             str(v) if isinstance(v, int) else f"{v:.6f}" if k == "time" else f"{v:.7g}"
             for k, v in named.items()
         )
-        self._progress.write(",".join(cells) + "\n")
+        self._progress.write(",".join(cells) + self._row_end)
         self._progress.flush()
         step = named.pop("total_timesteps")
         values = [
@@ -81,21 +86,3 @@ class Logs:
     def _event(self, **fields: Any) -> None:
         self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
         self._events.flush()
-
-
-def _continued(path: Path, header: Sequence[str], column: int, last: float) -> TextIO:
-    """The file, open after its last whole row whose `column` is at most `last`."""
-    kept = 0
-    with path.open("a+b") as file:
-        file.seek(0)
-        for number, line in enumerate(file, start=1):
-            if not line.endswith(b"\n"):
-                break
-            with contextlib.suppress(ValueError, IndexError):  # a line that the user added stays
-                if number > len(header) and float(line.split(b",")[column]) > last:
-                    break
-            kept = kept + len(line) if number != len(header) - 1 or file.peek(1) else 0
-        file.truncate(kept)
-        if not kept:
-            file.write("".join(f"{line}\n" for line in header).encode())
-    return path.open("a", newline="")

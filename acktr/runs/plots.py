@@ -1,5 +1,6 @@
 """Draws learning curves and the diagnostics sheet."""
 
+import contextlib
 import math
 import textwrap
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from acktr.errors import InputError, require_range
+from acktr.files import replacing, user_path
 from acktr.runs.curves import Curve, Group, read_groups
 
 _DIAGNOSTICS = {
@@ -36,16 +38,17 @@ def plot(
     if not paths:
         raise InputError("There is nothing to plot: give a run folder.")
     require_range("window", window, least=1)
-    groups = read_groups(paths, x, window)
+    out = user_path(out)
+    groups = read_groups([user_path(path) for path in paths], x, window)
     figures = {out: learning_figure(groups, x, window)}
     if sheet := diagnostics_figure(groups):
         figures[out.with_stem(f"{out.stem}-diagnostics")] = sheet
-    for path, figure in figures.items():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            figure.savefig(path, dpi=150)
-        except OSError as error:
-            raise InputError(f"Cannot write {path} ({error.strerror}): choose another place.") from None
+    try:
+        with contextlib.ExitStack() as stack:  # neither image is replaced unless both are drawn
+            for path, figure in figures.items():
+                figure.savefig(stack.enter_context(replacing(path)), format=out.suffix[1:].lower(), dpi=150)
+    except PermissionError as error:
+        raise InputError(f"Cannot write {error.filename} ({error.strerror}): choose another place.") from None
     return list(figures)
 
 
@@ -75,6 +78,9 @@ def learning_figure(groups: Sequence[Group], x: str, window: int) -> Figure:
         "Runs without a monitor file show the mean that they logged.": False in sources,
         "Circles are evaluations.": bool(_panels(groups, ["eval_return"])),
     }
+    for group in groups:
+        for frames in sorted({run.frames_per_step for run in group.runs} - {1}):
+            notes[f"The monitor of {group.label} is taken to count {frames} frames to a step."] = True
     _add_caption(figure, groups, [note for note, applies in notes.items() if applies])
     return figure
 
@@ -184,4 +190,4 @@ def _add_caption(figure: Figure, groups: Sequence[Group], notes: list[str]) -> N
     if any(len(group.runs) > 1 for group in groups):
         notes = ["Line: mean of seeds. Band: lowest to highest. Thin: where some seeds have no data.", *notes]
     caption = textwrap.fill(" ".join(notes), int(15 * figure.get_figwidth()))
-    figure.supxlabel(caption, fontsize=8, color="0.4")
+    figure.supxlabel(caption, fontsize=8, color="0.4", parse_math=False)

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 
@@ -81,6 +81,7 @@ def _ffmpeg(path: Path, partial: str, rate: float) -> Iterator[Callable[[bytes],
     command = [get_ffmpeg_exe(), *source.split(), *format_of(path).options.split(), f"file:{partial}"]
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log)
+        pipe = cast(IO[bytes], process.stdin)
 
         def finish() -> None:
             process.communicate()
@@ -94,9 +95,8 @@ def _ffmpeg(path: Path, partial: str, rate: float) -> Iterator[Callable[[bytes],
                 raise OSError(f"{path} was not written, because ffmpeg failed: {cause}")
 
         def send(data: bytes) -> None:
-            assert process.stdin
             try:
-                process.stdin.write(data)
+                pipe.write(data)
             except OSError:
                 finish()  # it knows the cause
                 raise
@@ -108,4 +108,4 @@ def _ffmpeg(path: Path, partial: str, rate: float) -> Iterator[Callable[[bytes],
             process.kill()
             process.wait()
             with contextlib.suppress(OSError):
-                process.stdin.close()
+                pipe.close()
