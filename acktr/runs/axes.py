@@ -65,16 +65,18 @@ def steps_by_clock(times: np.ndarray, progress_axes: dict[str, np.ndarray]) -> n
 
 def lengths_per_step(episodes: Episodes, monitor: Record, progress: Record | None) -> int:
     """A monitor inside a wrapper that repeats actions counts frames, and not the trainer's steps."""
-    is_atari = "NoFrameskip" in (monitor.env or "")
+    if not _may_be_sb3(monitor, progress):
+        return 1
+    usual = ATARI_FRAMES_PER_STEP if "NoFrameskip" in (monitor.env or "") else 1
     axes = of_progress(progress) if progress else {}
-    if "steps" in axes and ("time" in axes or is_atari) and (steps := np.nanmax(axes["steps"])) > 0:
-        until = np.nanmax(axes["time"]) if "time" in axes else math.inf
-        ratio = episodes.lengths[episodes.times <= until].sum() / steps
-        if ratio > 1.5:
-            return ATARI_FRAMES_PER_STEP if is_atari else round(ratio)
-        if ratio > 0.75:  # any lower, and too many episodes are unfinished or in other files to tell
-            return 1
-    return ATARI_FRAMES_PER_STEP if is_atari and _may_be_sb3(monitor, progress) else 1
+    if "steps" not in axes or not np.nanmax(axes["steps"]):
+        return usual
+    until = np.nanmax(axes["time"]) if "time" in axes else math.inf
+    ratio = episodes.lengths[episodes.times <= until].sum() / np.nanmax(axes["steps"])
+    if ratio < 0.75:  # too many episodes are unfinished, or in other files, to tell
+        return usual
+    # Unfinished episodes make the ratio a little low.
+    return 1 if ratio < 1.5 else max(usual, math.ceil(ratio - 0.25))
 
 
 def _may_be_sb3(monitor: Record, progress: Record | None) -> bool:

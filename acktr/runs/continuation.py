@@ -38,7 +38,7 @@ def prepare(path: Path, columns: Sequence[str], counter: str, last: float, comme
         comment = next((line for line in preamble if re.match(r"#\s*{", line)), comment)
         preamble = [comment, *(line for line in preamble if line != comment)]
     text = "".join([*(f"{line}\n" for line in preamble), _line(headings), *lines])
-    if table:
+    if path.exists() and path.stat().st_size:
         _keep_users_version(path, text)
     content = text.encode(errors="surrogateescape")
     if not path.exists() or path.read_bytes() != content:

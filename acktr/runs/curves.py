@@ -138,7 +138,7 @@ def _episode_curves(
     else:
         if not are_ours:
             frames = axes.lengths_per_step(episodes, monitors[training.index(True)], progress)
-        x = np.cumsum(episodes.lengths) / frames
+        x = np.nancumsum(episodes.lengths) / frames
     scored = np.isfinite(episodes.returns)
     curves = {"return": _curve(x[scored], _moving_mean(episodes.returns[scored], window), axis)}
     if not all(training):

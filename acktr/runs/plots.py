@@ -80,7 +80,7 @@ def learning_figure(groups: Sequence[Group], x: str, window: int) -> Figure:
     }
     for group in groups:
         for frames in sorted({run.frames_per_step for run in group.runs} - {1}):
-            notes[f"The monitor of {group.label} is taken to count {frames} frames to a step."] = True
+            notes[f"The episode lengths of {group.label} are taken as frames, {frames} to a step."] = True
     _add_caption(figure, groups, [note for note, applies in notes.items() if applies])
     return figure
 
