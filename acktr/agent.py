@@ -23,6 +23,7 @@ from acktr.common.task import EnvLike, Task
 from acktr.common.watch import Watch
 from acktr.errors import InputError, require_range
 from acktr.files import PathLike, user_path
+from acktr.output import say
 from acktr.runs import stable_baselines
 from acktr.runs.display import Display
 from acktr.runs.folder import Home, RunFolder
@@ -212,7 +213,7 @@ class ACKTR:
             folder.require_unused()
         task = self._require_task()
         if continues and self._home:
-            self._home.require_unedited(self._snapshot(False))
+            self._home.require_unchanged(self._snapshot(False))
         self._stopwatch.restart()
         has_cores = allow_workers and self._settings.workers == 1 and not ray_address
         backend = task.choose_backend(self._settings.backend, self._settings.num_envs if has_cores else 0)
@@ -413,7 +414,7 @@ class ACKTR:
         place = f", {settings.workers} workers" if settings.workers > 1 else ""
         on_gpu = settings.device == "gpu" if self._ray_address or place else "GPU" in self._policy.device
         place += ", on the GPU" if on_gpu else ""
-        print(
+        say(
             f"Training {self._stored.env or 'the environment'}{start} to {stint.end:,} steps: "
             f"seed {settings.seed}, {settings.num_envs} environments, back end {backend}{place}."
         )
@@ -425,9 +426,9 @@ class ACKTR:
                 for budget in (self._progress.budget, stint.budget)
             )
             if bound > was:
-                print(f"The budget has grown, so the KL bound is now {bound:.4g}.")
+                say(f"The budget has grown, so the KL bound is now {bound:.4g}.")
         if folder:
-            print(f"Run folder: {folder.path}", flush=True)
+            say(f"Run folder: {folder.path}")
 
 
 def _read(path: Path, task: Callable[[], Task | None]) -> Snapshot:

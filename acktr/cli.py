@@ -15,6 +15,7 @@ from acktr import commands, config
 from acktr.bench.suites import DEFAULT, SUITES
 from acktr.errors import EXPECTED, CurvatureWarning, InputError, RunWarning, suggestion
 from acktr.files import user_path
+from acktr.output import say
 
 __all__ = ["main"]
 
@@ -35,10 +36,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             else:
                 _run(vars(_parser().parse_args(arguments)))
     except EXPECTED as error:
-        print(f"acktr: {error}", file=sys.stderr)
+        say(f"acktr: {error}", sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except MemoryError:
-        print("acktr: Out of memory. Lower num_envs, rollout_steps or the network's size.", file=sys.stderr)
+        say("acktr: Out of memory. Lower num_envs, rollout_steps or the network's size.", sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
@@ -58,7 +59,7 @@ def _run(parsed: dict[str, Any]) -> None:
 def _one_line(usual: Callable[..., None]) -> Callable[..., None]:
     def show(message: Any, category: type[Warning], *place: Any) -> None:
         if issubclass(category, RunWarning | CurvatureWarning):
-            print(f"acktr: {message}", file=sys.stderr)
+            say(f"acktr: {message}", sys.stderr)
         else:
             usual(message, category, *place)
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from acktr import config
 from acktr.common.stopwatch import PHASES
 from acktr.errors import InputError, require_range
+from acktr.output import say
 
 if TYPE_CHECKING:
     from acktr.agent import ACKTR
@@ -102,19 +103,19 @@ def evaluate(as_json: bool, sample: bool, source: Mapping[str, Any], **options: 
     returns = _load(source).evaluate(deterministic=not sample, **options)
     mean, std, interval = statistics.fmean(returns), statistics.pstdev(returns), confidence_interval(returns)
     if as_json:
-        print(
+        say(
             json.dumps(
                 {"mean": mean, "std": std, "episodes": len(returns), "returns": returns, "ci95": interval}
             )
         )
     elif interval:
         low, high = map(_score, interval)
-        print(
+        say(
             f"Mean return {_score(mean)} over {len(returns)} episodes "
             f"(95% interval {low} to {high}, std {_score(std)})."
         )
     else:
-        print(f"Return {_score(mean)} in one episode.")
+        say(f"Return {_score(mean)} in one episode.")
 
 
 def play(sample: bool, source: Mapping[str, Any], **options: Any) -> None:
@@ -122,7 +123,7 @@ def play(sample: bool, source: Mapping[str, Any], **options: Any) -> None:
 
     prepare(options["video"])
     returns = _load(source).play(deterministic=not sample, **options)
-    print(
+    say(
         f"Returns: {'; '.join(map(_score, returns))}."
         + (f" Wrote {options['video']}." if options["video"] else "")
     )
@@ -131,7 +132,7 @@ def play(sample: bool, source: Mapping[str, Any], **options: Any) -> None:
 def plot(paths: Sequence[Path], **options: Any) -> None:
     from acktr.runs import plots
 
-    print(f"Wrote {' and '.join(map(str, plots.plot(paths, **options)))}.")
+    say(f"Wrote {' and '.join(map(str, plots.plot(paths, **options)))}.")
 
 
 def export(out: Path | None, kind: str | None, source: Mapping[str, Any]) -> None:
@@ -141,7 +142,7 @@ def export(out: Path | None, kind: str | None, source: Mapping[str, Any]) -> Non
     if kind and (kind == "onnx") != (out.suffix.lower() == ".onnx"):
         raise InputError(f"--format {kind} does not go with {out}: only an ONNX file's name ends in .onnx.")
     _load(source).export(out)
-    print(f"Wrote {out}.")
+    say(f"Wrote {out}.")
 
 
 def _load(source: Mapping[str, Any]) -> ACKTR:
@@ -201,10 +202,10 @@ def _started(env: str, init_from: Path | None, written: Mapping[str, Any], flags
 def _conclude(agent: ACKTR, out: Path, profile: bool, ray_address: str | None) -> None:
     if profile and (total := sum(agent.timings.values())):
         for phase, seconds in agent.timings.items():
-            print(f"{phase:14}{seconds:8.1f} s {seconds / total:4.0%}  {PHASES[phase]}")
+            say(f"{phase:14}{seconds:8.1f} s {seconds / total:4.0%}  {PHASES[phase]}")
     folder = shlex.quote(str(out))
     if agent.steps < agent.settings.steps:
         cluster = f" --ray-address {shlex.quote(ray_address)}" if ray_address else ""
-        print(f"Stopped at step {agent.steps:,}. To continue: acktr train --resume {folder}{cluster}")
+        say(f"Stopped at step {agent.steps:,}. To continue: acktr train --resume {folder}{cluster}")
     else:
-        print(f"Done at step {agent.steps:,}. To score it: acktr eval {folder}")
+        say(f"Done at step {agent.steps:,}. To score it: acktr eval {folder}")

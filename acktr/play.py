@@ -53,9 +53,9 @@ def play(
             returns.append(0.0)
             for _ in itertools.islice(itertools.count(), limit):
                 show()
-                observation, reward, terminated, truncated, info = env.step(
-                    actor(observation, read_mask(info))
-                )
+                mask = read_mask(info)  # as in training, a step without one allows everything
+                action = actor(observation, True if mask is None else mask)
+                observation, reward, terminated, truncated, info = env.step(action)
                 returns[-1] += float(reward)
                 if terminated or truncated:
                     break

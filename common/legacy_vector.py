@@ -26,7 +26,8 @@ def is_foreign(env: Any) -> bool:
         return False
     if isinstance(env, VectorEnv):
         return not hasattr(env, "single_action_space")
-    return hasattr(env, "step_async") or ("gym" in sys.modules and hasattr(env, "single_action_space"))
+    is_gyms = "gym" in sys.modules and isinstance(env, sys.modules["gym"].vector.VectorEnv)
+    return is_gyms or (hasattr(env, "step_async") and not hasattr(env, "single_action_space"))
 
 
 class VecEnvAdapter(VectorEnv[Any, Any, Any]):
@@ -88,13 +89,13 @@ class VecEnvAdapter(VectorEnv[Any, Any, Any]):
                 return getattr(layer, name)
             layer = vars(layer).get("venv", vars(layer).get("env"))
         # To ask a worker for what it lacks would end it.
-        return env.get_attr(name)[0] if hasattr(env, "has_attr") and env.has_attr(name) else None
+        return env.get_attr(name)[0] if _has(env, name) else None
 
     def _mask_source(self) -> Callable[[], Any] | None:
         env = self.adapted
         if hasattr(env, "action_masks"):
             return env.action_masks
-        if hasattr(env, "has_attr") and env.has_attr("action_masks"):
+        if _has(env, "action_masks"):
             return lambda: env.env_method("action_masks")
         own = getattr(env, "envs", ())
         return (lambda: [e.action_masks() for e in own]) if own and hasattr(own[0], "action_masks") else None
@@ -130,6 +131,13 @@ class VecEnvAdapter(VectorEnv[Any, Any, Any]):
 
 
 _READ = ("final_observation", "terminal_observation", "TimeLimit.truncated", "action_mask")
+
+
+def _has(env: Any, name: str) -> bool:
+    """Whether its single environments say that they have the attribute. Not every VecEnv can be asked."""
+    with contextlib.suppress(AttributeError):
+        return env.has_attr(name)
+    return False
 
 
 def _takes_seed(env: Any) -> bool:

@@ -130,6 +130,9 @@ class Task:
         """One environment, as the agent sees it. The options join the arguments that it is made with."""
         if isinstance(self._source, VectorEnv):
             raise InputError("A single environment cannot be made from a vector environment. Pass a factory.")
+        for name, value in options.items() if self.fixed_count else ():
+            if getattr(self._source, name, None) != value:
+                raise InputError(f"This environment was made without {name}={value!r}. Pass a factory.")
         return factory.make(self._source, self._custom, **options)
 
     def open(
@@ -189,5 +192,8 @@ def _source_of(env: EnvLike) -> Any:
         return registry.find(env)
     source = VecEnvAdapter(env) if is_foreign(env) else legacy.modernised(env)
     if not (isinstance(source, gym.Env | VectorEnv | EnvSpec) or callable(source)):
-        raise InputError(f"Expected an id, a factory or an environment, not {type(env).__name__}.")
+        hint = " For several agents, make it a vector environment with SuperSuit." * hasattr(
+            env, "possible_agents"
+        )
+        raise InputError(f"Expected an id, a factory or an environment, not {type(env).__name__}.{hint}")
     return source

@@ -33,7 +33,7 @@ LAYERS = [
     ["distributions"],
     ["kfac_utils"],
     ["common"],
-    ["files"],
+    ["files", "output"],
     ["errors", "threads", "team"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

@@ -13,6 +13,7 @@ from acktr.common.cores import usable_cores
 from acktr.common.task import Task
 from acktr.compat.baselines import learn
 from acktr.errors import InputError
+from acktr.output import say
 from acktr.runs.folder import RunFolder, fresh_path
 
 _REFUSED = {
@@ -74,7 +75,7 @@ def run(arguments: Sequence[str]) -> None:
         model.save(save_path)
     for episode in itertools.count() if watch else ():
         [score] = model.agent.play(seed=episode, deterministic=False)
-        print(f"episode_rew={score}", flush=True)
+        say(f"episode_rew={score}")
 
 
 def _parse(arguments: Sequence[str]) -> dict[str, Any]:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
-import errno
 import math
-import os
 import sys
 import time
 from collections import deque
@@ -17,30 +15,14 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from acktr.output import write
+
 if TYPE_CHECKING:
     from acktr.common.episodes import Episode
     from acktr.runs.metrics import Metrics
 
 _SECONDS_BETWEEN_LINES = 10
 _RATE_WINDOW = 200  # updates; a recent rate leaves out the time that the first one takes to compile
-# A closed pipe or socket, a terminal that has hung up, and a closed pipe on Windows.
-_READER_LEFT = (errno.EPIPE, errno.ECONNRESET, errno.EIO, errno.EINVAL)
-
-
-def say(text: str, stream: TextIO | None = None) -> None:
-    """Prints a line at once, by default to standard output. It is no error if nobody reads it any more."""
-    _write(stream or sys.stdout, f"{text}\n")
-
-
-def _write(stream: TextIO, text: str) -> None:
-    try:
-        print(text, end="", file=stream, flush=True)
-    except OSError as error:
-        # Else every later print would fail too: an environment's own, and Python's flush at exit.
-        with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
-            os.dup2(nowhere.fileno(), stream.fileno())
-        if error.errno not in _READER_LEFT:
-            raise OSError(error.errno, error.strerror, "the printed output") from None
 
 
 class _ProgressOutput:
@@ -51,7 +33,7 @@ class _ProgressOutput:
 
     def write(self, text: str) -> None:
         with contextlib.suppress(OSError):
-            _write(self._stream, text)
+            write(self._stream, text)
 
     def flush(self) -> None:
         """`write` has done it."""

@@ -72,17 +72,7 @@ class RunFolder:
     def claimed(self, home: "Home | None") -> Iterator[None]:
         """Holds the folder for a new run, or for the one that an agent last saw here."""
         with self.locked():
-            damaged = []
-            for path in reversed(self.checkpoints()):
-                if home and home.is_at(path):
-                    break
-                with contextlib.suppress(archive.DamagedFile):
-                    Snapshot.read(path)
-                    raise InputError(
-                        f"{self.path} has been trained further meanwhile, or holds another run now. "
-                        "Load it again, or choose another folder."
-                    )
-                damaged.append(path)
+            damaged = self.damaged_since(home)
             if home and (reached := self._steps_reached()) > home.steps:
                 for name in _LOGS:  # they are about to be cut back
                     if (self.path / name).exists():
@@ -93,6 +83,20 @@ class RunFolder:
                 if name in _RUN_FILES or fnmatch.fnmatch(name, _CHECKPOINTS):
                     partial.unlink()
             yield
+
+    def damaged_since(self, home: "Home | None") -> list[Path]:
+        """The checkpoints after the one that an agent last saw. A whole one is another's, and is refused."""
+        later = list(
+            itertools.takewhile(lambda p: not (home and home.is_at(p)), reversed(self.checkpoints()))
+        )
+        for path in later:
+            with contextlib.suppress(archive.DamagedFile):
+                Snapshot.read(path)
+                raise InputError(
+                    f"{self.path} has been trained further meanwhile, or holds another run now. "
+                    "Load it again, or choose another folder."
+                )
+        return later
 
     def newest(self) -> Snapshot:
         """The latest checkpoint that is whole."""
@@ -196,8 +200,9 @@ class Home:
             return followed
         return {}
 
-    def require_unedited(self, now: Snapshot) -> None:
-        """An edit of config.toml that the agent does not follow would be overwritten."""
+    def require_unchanged(self, now: Snapshot) -> None:
+        """Another's checkpoint would be overwritten, and so would an edit that the agent does not follow."""
+        self.folder.damaged_since(self)
         wanted, path = now.as_config(), self.folder.path
         for name, value in self.folder.edits(self.written).items():
             if value != wanted.get(name):

@@ -121,6 +121,7 @@ def _convert(data: dict[str, Any], stored: dict[str, np.ndarray], task: Task | N
     chosen |= {"hidden_sizes": sizes["actor"], "critic_hidden_sizes": sizes["critic"]}
     chosen |= {"activation": activation, "critic_activation": activation}
     chosen |= {"normalize_observations": statistics is not None, "normalize_rewards": False}
+    chosen |= {"clip_observations": statistics is not None}
     preset = default_preset(images=is_cnn, atari=bool(task and task.is_atari), discrete=bool(actions.classes))
     return Snapshot(config.resolve(preset, chosen), observations, actions, arrays)
 
@@ -137,7 +138,8 @@ def _policy_head(
             "bias": (bias - centre) / radius,
             "log_std": log_std[0] - np.log(radius),
         }
-        return {f"policy/{name}": array for name, array in scaled.items()}
+        units = {"actions/units": np.ones(actions.size)} if actions.has_units else {}
+        return units | {f"policy/{name}": array for name, array in scaled.items()}
     if "MultiBinary" in space[":type:"]:  # a Bernoulli logit x is the pair (0, x)
         pairs = {"policy/kernel": kernel, "policy/bias": bias}.items()
         return {name: np.stack([0 * a, a], axis=-1).reshape(*a.shape[:-1], -1) for name, a in pairs}
