@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
+from acktr.errors import InputError
 from acktr.kfac_utils import dims
 
 __all__ = ["Bernoulli", "Categorical", "DiagGaussian", "Distribution", "Gaussian", "MultiCategorical"]
@@ -91,11 +92,16 @@ class Categorical(Distribution):
         self.probs = tf.exp(self.log_probs)
 
     def log_prob(self, outcomes: Any) -> tf.Tensor:
-        classes = tf.reshape(tf.cast(outcomes, tf.int32), self.batch_shape)
+        """What is no class, such as k or NaN, gets −∞ and spoils the gradient, unless it is padding."""
+        outcomes = tf.convert_to_tensor(outcomes)
+        if outcomes.dtype.is_floating:
+            outcomes = tf.where(outcomes == tf.floor(outcomes), outcomes, -tf.ones_like(outcomes))
+        classes = _reshaped(tf.cast(outcomes, tf.int32), self.batch_shape, "one class number per choice")
         chosen = tf.one_hot(classes, self.probs.shape[-1], dtype=self.dtype)
-        # A class out of range is impossible, which is loud in a loss and harmless in padding.
-        out_of_range = 1 - tf.reduce_sum(chosen, axis=-1)
-        return tf.reduce_sum(chosen * self.log_probs, axis=-1) + out_of_range * _IMPOSSIBLE_LOGIT
+        matches = tf.reduce_sum(chosen, axis=-1)  # 1, or 0 for no class
+        log_probs = tf.reduce_sum(chosen * self.log_probs, axis=-1) + (matches - 1)
+        # The gradient of this product is 0, and not 0·∞, where the loss gives the result no weight.
+        return tf.math.multiply_no_nan(1 / matches, log_probs)
 
     def entropy(self) -> tf.Tensor:
         return -tf.reduce_sum(self.probs * self.log_probs, axis=-1)
@@ -120,6 +126,11 @@ class MultiCategorical(Distribution):
 
     def __init__(self, logits: Any, sizes: Sequence[int], *, mask: Any = None, **options: Any) -> None:
         super().__init__([logits], **options)
+        if self.parameters[0].shape[-1] not in (None, sum(sizes)):
+            raise InputError(
+                f"The sizes {list(sizes)} need {sum(sizes)} logits, not {self.parameters[0].shape[-1]}."
+            )
+        self.sizes = sizes
         self._real = np.arange(max(sizes)) < np.array(sizes)[:, None]  # [choices, most classes]
         allowed = self._real if mask is None else self._padded(tf.cast(mask, tf.bool)) & self._real
         self._choices = Categorical(self._padded(self.parameters[0]), mask=allowed)
@@ -173,7 +184,7 @@ class _Elementwise(Distribution):
 
     def _events(self, outcomes: Any) -> tf.Tensor:
         """Reshapes, because broadcasting [N] against [N, 1] would pair every outcome with every mean."""
-        return tf.reshape(tf.cast(outcomes, self.dtype), dims(self.parameters[0]))
+        return _reshaped(tf.cast(outcomes, self.dtype), dims(self.parameters[0]), "one outcome per output")
 
     def _outcomes(self, events: tf.Tensor) -> tf.Tensor:
         return tf.reshape(events, self._shape)
@@ -258,6 +269,13 @@ def _floats(values: Any, dtype_hint: tf.DType = tf.float32) -> tf.Tensor:
     """A float tensor of at least single precision."""
     tensor = tf.convert_to_tensor(values, dtype_hint=None if hasattr(values, "dtype") else dtype_hint)
     return tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
+
+
+def _reshaped(outcomes: tf.Tensor, shape: Sequence[Any], needed: str) -> tf.Tensor:
+    known = all(isinstance(size, int) for size in shape) and outcomes.shape.is_fully_defined()
+    if known and outcomes.shape.num_elements() != math.prod(shape):
+        raise InputError(f"log_prob needs {needed}, in the shape {list(shape)}, not {list(outcomes.shape)}.")
+    return tf.reshape(outcomes, shape)
 
 
 def _stateless(seed: Any) -> Any:

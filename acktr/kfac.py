@@ -6,6 +6,7 @@ and decomposes those, and `Descent` turns the gradients into a step.
 
 import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -21,9 +22,10 @@ from acktr.curvature.hyperparameters import Schedule
 from acktr.curvature.observer import Batch, LastBatch, Observation, Observer
 from acktr.curvature.queue import Period
 from acktr.curvature.recipe import DEFAULT_MAX_FACTOR_SIZE, BlockChoice, Recipe
+from acktr.curvature.skips import DEFAULT_MAX_SKIPS, SkipWatch
 from acktr.curvature.tracing import GraphFunction, LossFunction
 from acktr.curvature.variables import PerVariable, Variables
-from acktr.errors import require_range
+from acktr.errors import InputError, require_range
 from acktr.kfac_utils import Vectors, scale_all
 from acktr.team import ALONE, Team
 
@@ -45,7 +47,7 @@ class KfacOptimizer(tf.Module):
 
     Args:
         loss_fn: maps a batch to `(loss, [distributions])`. The loss is a mean over the examples.
-        variables: the variables to train.
+        variables: the variables to train. Their constraints are applied after each step.
         learning_rate, max_kl, damping: each a number, a variable, or a function of the step count.
             `max_kl` bounds the KL itself; None turns the trust region off.
         factored_damping: add the damping to each factor, not to their product.
@@ -53,7 +55,8 @@ class KfacOptimizer(tf.Module):
         estimation_mode: `gradients`, `empirical`, `curvature_prop` or `exact`.
         measure_kl: measure the real KL after each step, and rescale the step to hold the bound.
         stats_decay: the share of the averaged factors that each update keeps.
-        weight_decay: the c of a penalty ½c‖W‖² in the loss, for all variables or each. Adds to the damping.
+        weight_decay: the c of a penalty ½c‖W‖² that your loss holds, for all variables or each. It is that
+            penalty's curvature, so it adds to the damping. A joined bias takes its kernel's.
         balance_damping: split factored damping by the factors' traces. False fixes π at 1.
         join_biases: treat a bias as a row of its kernel.
         blocks: the block for some variables, as pairs or a mapping by name.
@@ -68,6 +71,8 @@ class KfacOptimizer(tf.Module):
         jit_compile: compile with XLA. It speeds up small dense networks, and slows CPU convolutions.
         check: on the first batch, verify the layers that were found, and that the KL can be measured.
         seed: for the sampled estimation modes and the subsample.
+        max_skips: skipped steps warn, and this many in a row raise `TrainingError`.
+            None leaves it to the caller to watch `info.skipped`.
     """
 
     def __init__(
@@ -98,22 +103,30 @@ class KfacOptimizer(tf.Module):
         jit_compile: bool = False,
         check: bool = True,
         seed: int = 0,
+        max_skips: int | None = DEFAULT_MAX_SKIPS,
         _team: Team = ALONE,  # the trainer's workers, who have averaged their gradients already
     ) -> None:
         super().__init__()
         if estimation_mode not in MODES:
-            raise ValueError(f"Unknown estimation_mode {estimation_mode!r}. Choose from: {', '.join(MODES)}.")
+            raise InputError(f"Unknown estimation_mode {estimation_mode!r}. Choose from: {', '.join(MODES)}.")
         if measure_kl and max_kl is None:
-            raise ValueError("measure_kl needs a max_kl to hold.")
+            raise InputError("measure_kl needs a max_kl to hold.")
+        if cold_learning_rate is not None and not cold_steps:
+            raise InputError("cold_learning_rate does nothing without cold_steps. Give both, or neither.")
         require_range("subsample", subsample, 1)
         self._variables, self._measure_kl, self._calls = Variables(variables), measure_kl, _Calls()
+        if frozen := self._variables.frozen:
+            raise InputError(
+                f"{frozen[0]} is not trainable. Leave it out, as does model.trainable_variables."
+            )
+        self._skips = SkipWatch(max_skips)
         cold = ColdStart(cold_steps, cold_learning_rate, cold_max_norm)
         # The attributes that lead to variables, here and below, are the keys of users' checkpoints.
         with tf.init_scope():
             bound = math.inf if max_kl is None else max_kl
             self._descent = Descent(self._variables, learning_rate, bound, damping, momentum, cold)
 
-        if isinstance(weight_decay, int | float):
+        if not isinstance(weight_decay, Iterable):
             weight_decay = [(variable, weight_decay) for variable in self._variables.values]
         dtype, max_rows = self._variables.dtype, subsample and 100 * subsample
         self._recipe = Recipe(
@@ -147,7 +160,14 @@ class KfacOptimizer(tf.Module):
         self._propose = graph(lambda gradients: self._descent.propose(self._fisher, gradients))
         self._apply = graph(self._move)
         self._descend = graph(lambda g, batch: self._move(self._descent.propose(self._fisher, g), batch))
-        self._step = GraphFunction(lambda batch: self._learn(self._observe(batch), batch))
+        self._step = GraphFunction(self._observe_and_learn)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED_SETTINGS:
+            raise AttributeError(
+                f"Assigning {name} would change nothing. Only learning_rate, max_kl and damping can change."
+            )
+        super().__setattr__(name, value)
 
     learning_rate, max_kl, damping = (
         _adjustable("learning_rate"),
@@ -187,9 +207,8 @@ class KfacOptimizer(tf.Module):
         """Updates the statistics from `loss_fn(*batch)`, then takes one step on its gradient."""
         self.build(*batch)
         with self._decomposition_errors():
-            if replicas.in_replica():
-                return replicas.once(self._learn, self._observe(batch), batch if self._measure_kl else ())
-            return self._step(batch)
+            info = self._observe_and_learn(batch) if replicas.in_replica() else self._step(batch)
+        return self._watched(info)
 
     @_as_written
     def build(self, *batch: Any) -> None:
@@ -197,18 +216,20 @@ class KfacOptimizer(tf.Module):
         if self._calls.checked:
             return
         survey = self._observer.survey(batch)
-        if tf.executing_eagerly():
-            self._observer.check(batch)
+        checked = tf.executing_eagerly() and bool(self._observer.check(batch))
 
         def create(*_: Any) -> None:
-            self._calls.checked = tf.executing_eagerly()
             if not hasattr(self, "_fisher"):
                 with tf.init_scope():
                     self._fisher = Fisher(self._recipe, *survey)
+            self._calls.checked = checked
+
+        def check() -> None:
+            self._observer.check(batch)
 
         replicas.once(create)
-        if not self._calls.checked:  # there are no values to check until the caller's graph runs
-            tf.cond(tf.equal(self._fisher.updates, 0), lambda: self._observer.check(batch), lambda: None)
+        if not tf.executing_eagerly():  # there are no values to check until the caller's graph runs
+            tf.cond(tf.equal(self._fisher.updates, 0), check, lambda: None)
 
     def describe(self) -> str:
         """A table of each variable's block, factor sizes and memory."""
@@ -227,14 +248,20 @@ class KfacOptimizer(tf.Module):
     def compute_statistics(self, *batch: Any) -> Statistics:
         """Nested sums and counts. Those of several batches add, with `tf.nest.map_structure(tf.add, …)`."""
         self.build(*batch)
+        self._observer.state.settle()
         return self._gather(batch)
 
     @_as_written
     def apply_statistics(self, statistics: Statistics) -> None:
         """Averages statistics in. Non-finite ones are dropped, and steps skipped until finite ones come."""
+
+        def average(total: Statistics, _: Any) -> None:
+            self._average(total)
+            self._skips.statistics(self._fisher.last_update_finite)
+
         self._require_built()
         self._calls.gave_statistics = True
-        replicas.once(lambda total, _: self._average(total), statistics)
+        replicas.once(average, statistics)
 
     @_as_written
     def decompose(self) -> None:
@@ -245,7 +272,7 @@ class KfacOptimizer(tf.Module):
     def multiply(self, vectors: Sequence[Any], power: float = -1) -> Vectors:
         """The damped curvature to any power, times one vector per variable. There is no clip."""
         if len(vectors) != len(self._variables):
-            raise ValueError(
+            raise InputError(
                 f"Expected {len(self._variables)} vectors, one per variable; got {len(vectors)}."
             )
         ordered = self._variables.arrange(zip(vectors, self._variables.values, strict=True))
@@ -256,7 +283,7 @@ class KfacOptimizer(tf.Module):
     def getKfacPrecondUpdates(self, gradlist: Sequence[Any], varlist: Sequence[Any]) -> Vectors:
         """scale · Δ for these gradients: whitened and clipped, not multiplied by the learning rate."""
         if len(gradlist) != len(varlist):
-            raise ValueError(f"Got {len(gradlist)} gradients for {len(varlist)} variables.")
+            raise InputError(f"Got {len(gradlist)} gradients for {len(varlist)} variables.")
         gradients = self._variables.arrange(zip(gradlist, varlist, strict=True))
         self._prepare()
         return self._variables.select(self._whiten_and_clip(gradients), varlist)
@@ -274,7 +301,9 @@ class KfacOptimizer(tf.Module):
         gradients = self._variables.arrange(grads_and_vars)
         if replicas.in_replica():
             gradients = scale_all(gradients, 1 / tf.distribute.get_strategy().num_replicas_in_sync)
-        return replicas.once(descend, gradients, self._kl_batch(batch))
+        info = replicas.once(descend, gradients, self._kl_batch(batch))
+        self._observer.state.settle(info.skipped)
+        return self._watched(info)
 
     @_as_written
     def propose_step(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Proposal:
@@ -285,13 +314,28 @@ class KfacOptimizer(tf.Module):
     @_as_written
     def apply_step(self, proposal: Proposal, batch: Batch | None = None) -> StepInfo:
         """Takes a proposed step. `batch` is as for `apply_gradients`."""
-        return self._apply(proposal, self._kl_batch(batch))
+        info = self._apply(proposal, self._kl_batch(batch))
+        self._observer.state.settle(info.skipped)
+        return self._watched(info)
+
+    def _observe_and_learn(self, batch: Batch) -> StepInfo:
+        observed, writes = self._observe(batch)
+        info = replicas.once(self._learn, observed, batch if self._measure_kl else ())
+        self._observer.state.commit(writes, info.skipped)
+        return info
 
     def _learn(self, observed: Observation, batch: Batch) -> StepInfo:
         mean = tf.math.reciprocal_no_nan(observed.examples)
         self._average(observed.statistics)
         self._refresh()
-        return self._descend(scale_all(observed.gradients, mean), batch)._replace(loss=observed.loss * mean)
+        # A loss that is not finite may still have a finite gradient, which is not to be trusted.
+        gradients = scale_all(observed.gradients, tf.where(tf.math.is_finite(observed.loss), mean, math.nan))
+        return self._descend(gradients, batch)._replace(loss=observed.loss * mean)
+
+    def _watched(self, info: StepInfo) -> StepInfo:
+        evidence = functools.partial(self._descent.explain_skip, self._fisher, info.vFv, info.loss)
+        replicas.once(lambda *_: self._skips.step(info.skipped, evidence))
+        return info
 
     def _move(self, proposal: Proposal, batch: Batch) -> StepInfo:
         kl_from_now = functools.partial(self._observer.kl_from_now, batch) if self._measure_kl else None
@@ -300,6 +344,8 @@ class KfacOptimizer(tf.Module):
     def _kl_batch(self, batch: Batch | None) -> Batch:
         if not self._measure_kl:
             return ()
+        if not isinstance(batch, Sequence | None):
+            raise InputError("batch must be a tuple of the loss function's arguments, such as (x,).")
         return self._calls.last_batch.recall() if batch is None else batch
 
     def _require_built(self) -> None:
@@ -327,6 +373,9 @@ class KfacOptimizer(tf.Module):
             if failure := self._fisher.take_failure():
                 raise failure from None
             raise
+
+
+_FIXED_SETTINGS = {*inspect.signature(KfacOptimizer).parameters, "lr"} - {*dir(KfacOptimizer), "_team"}
 
 
 class _Calls:

@@ -1,7 +1,10 @@
 """Tensor algebra that the curvature blocks share."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
@@ -11,10 +14,56 @@ __all__ = ["Moment", "MovingAverage", "gmatmul"]
 Vector: TypeAlias = tf.Tensor | tf.IndexedSlices
 Vectors: TypeAlias = list[Vector | None]  # one per variable
 
+_TF32_DROPPED_BITS = 13  # of a float32's 23
+_tf32_possible: ContextVar[bool] = ContextVar("acktr_tf32_possible", default=False)
+
 
 def dims(tensor: tf.Tensor) -> list[Any]:
     """The tensor's shape: Python integers where it is known while tracing, scalar tensors elsewhere."""
     return [tf.shape(tensor)[axis] if size is None else size for axis, size in enumerate(tensor.shape)]
+
+
+@contextlib.contextmanager
+def full_precision(variables: Sequence[tf.Variable]) -> Iterator[None]:
+    """Within it, `matmul` and `einsum` keep float32's precision on the device of these variables.
+
+    Recent GPUs round a product's operands to TF32's three digits, which swamps a factor's small eigenvalues.
+    The switch for that is the whole process's, and the user may turn it at any time, so it is not consulted.
+    """
+    token = _tf32_possible.set(_may_use_tf32(variables))
+    try:
+        yield
+    finally:
+        _tf32_possible.reset(token)
+
+
+def matmul(left: tf.Tensor, right: tf.Tensor, **options: bool) -> tf.Tensor:
+    return _product(functools.partial(tf.matmul, **options), left, right)
+
+
+def einsum(equation: str, left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    return _product(functools.partial(tf.einsum, equation), left, right)
+
+
+def _may_use_tf32(variables: Sequence[tf.Variable]) -> bool:
+    if not any("GPU" in variable.device for variable in variables):
+        return False
+    gpus = map(tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU"))
+    return any(gpu.get("compute_capability", (8, 0)) >= (8, 0) for gpu in gpus)  # it came with 8.0
+
+
+def _product(multiply: Callable[..., tf.Tensor], left: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    """Three TF32 products of the operands' leading and remaining bits are far quicker than one in float64."""
+    if not (_tf32_possible.get() and left.dtype == tf.float32):
+        return multiply(left, right)
+    left_head, right_head = _round_to_tf32(left), _round_to_tf32(right)
+    corrections = multiply(left - left_head, right_head) + multiply(left_head, right - right_head)
+    return multiply(left_head, right_head) + corrections
+
+
+def _round_to_tf32(tensor: tf.Tensor) -> tf.Tensor:
+    unit = 2**_TF32_DROPPED_BITS
+    return tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(tensor, tf.int32) + unit // 2, -unit), tf.float32)
 
 
 def gmatmul(matrix: tf.Tensor, tensor: tf.Tensor, axis: int, transpose: bool = False) -> tf.Tensor:
@@ -24,10 +73,10 @@ def gmatmul(matrix: tf.Tensor, tensor: tf.Tensor, axis: int, transpose: bool = F
     """
     axis %= tensor.shape.rank
     if axis == tensor.shape.rank - 1 > 0:
-        return tf.matmul(tensor, matrix, transpose_b=not transpose)
+        return matmul(tensor, matrix, transpose_b=not transpose)
     shape = dims(tensor)
     columns = tf.reshape(tensor, [*shape[: axis + 1], -1])
-    return tf.reshape(tf.matmul(matrix, columns, transpose_a=transpose), shape)
+    return tf.reshape(matmul(matrix, columns, transpose_a=transpose), shape)
 
 
 def extract_patches(
@@ -43,8 +92,8 @@ def sum_of_products(left: tf.Tensor, right: tf.Tensor, group_axes: int = 0) -> t
     """Σ l rᵀ over all leading axes: [..., *groups, m] and [..., *groups, n] → [*groups, m, n]."""
     left, right = (tf.reshape(rows, [-1, *rows.shape[-1 - group_axes :]]) for rows in (left, right))
     if group_axes:
-        return tf.einsum("r...m,r...n->...mn", left, right)
-    return tf.matmul(left, right, transpose_a=True)
+        return einsum("r...m,r...n->...mn", left, right)
+    return matmul(left, right, transpose_a=True)
 
 
 def damping_shares(eigenvalues: Sequence[tf.Tensor]) -> list[tf.Tensor]:

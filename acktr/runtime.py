@@ -49,8 +49,6 @@ def choose_device(asked: str, is_small: bool) -> str:
     if asked == "cpu" or (asked == "auto" and is_small):
         return HOST
     if gpus := tf.config.list_logical_devices("GPU"):
-        # TF32 keeps three digits, which would swamp a factor's small eigenvalues.
-        tf.config.experimental.enable_tensor_float_32_execution(False)
         return gpus[0].name
     if asked == "gpu":
         raise InputError(

@@ -96,7 +96,12 @@ class Natural(Trainable):
         **options: Any,
     ) -> None:
         super().__init__(objective, variables, in_chunks)
-        self.optimizer = KfacOptimizer(lambda batch: objective(batch)[:2], variables, **options)
+        if not options.get("cold_steps"):
+            options.pop("cold_learning_rate", None)  # a preset's, when the run has turned its cold start off
+        # The trainer reports skipped updates itself.
+        self.optimizer = KfacOptimizer(
+            lambda batch: objective(batch)[:2], variables, max_skips=None, **options
+        )
 
     def build(self, batch: Batch) -> None:
         self.optimizer.build(batch)
@@ -136,7 +141,8 @@ class FirstOrder(Trainable):
     ) -> None:
         super().__init__(objective, variables, in_chunks)
         self._kind, self._rate, self._max_norm = kind, rate, max_norm
-        self._values = Variables(variables).values
+        unwrapped = Variables(variables)
+        self._values, self._constraints = unwrapped.values, unwrapped.constraints
         self.optimizer = state = tf.Module()
         state.steps = tf.Variable(0.0)
         state.means = [tf.Variable(tf.zeros_like(value)) for value in self._values]
@@ -153,6 +159,8 @@ class FirstOrder(Trainable):
             steps = state.steps.assign_add(1)
             for slots in zip(self._values, state.means, state.squares, clipped, strict=True):
                 self._move(*slots, rate, steps)
+            for index, constraint in self._constraints.items():
+                self._values[index].assign(constraint(self._values[index].read_value()))
 
         finite = tf.math.is_finite(norm)
         tf.cond(finite, move, lambda: None)

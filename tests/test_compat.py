@@ -9,6 +9,7 @@ from subprocesses import run_python
 import acktr
 from acktr.compat import KfacOptimizer
 from acktr.distributions import Categorical
+from acktr.errors import RunWarning
 
 v1 = tf.compat.v1
 RNG = np.random.default_rng(0)
@@ -111,6 +112,25 @@ def test_what_cannot_be_honoured_is_refused_by_name():
             KfacOptimizer(clip=1)
         with pytest.raises(RuntimeError, match=r"no curvature statistics yet.*compute_and_apply_stats"):
             KfacOptimizer().apply_gradients([])
+
+
+@pytest.mark.parametrize("use_resource", [False, True])
+def test_constraints_hold_and_skipped_steps_are_reported(use_resource):
+    with tf.Graph().as_default(), v1.Session() as session:
+        w = v1.Variable([[-1.0], [1.0]], use_resource=use_resource, constraint=tf.nn.relu)
+        x = v1.placeholder(tf.float32, [None, 2])
+        loss = tf.reduce_mean(tf.matmul(x, w))
+        train, _ = KfacOptimizer(0.1, max_grad_norm=None).minimize(loss, loss)
+        session.run(v1.global_variables_initializer())
+        with pytest.warns(RunWarning, match="statistics") as caught:
+            for _ in range(9):
+                session.run(train, {x: [[np.nan, 1]]})
+        assert any("skipped a step" in str(warning.message) for warning in caught)
+        with pytest.raises(tf.errors.OpError, match="skipped 10 steps in a row"):
+            session.run(train, {x: [[np.nan, 1]]})
+        np.testing.assert_array_equal(session.run(w), [[-1], [1]])
+        session.run(train, {x: [[1, 1]]})
+        np.testing.assert_allclose(session.run(w), [[0], [0.9]], rtol=1e-6)
 
 
 def test_a_session_style_actor_critic_learns_cartpole():

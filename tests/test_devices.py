@@ -9,7 +9,7 @@ import toy_envs
 
 from acktr import ACKTR, cli, runtime
 from acktr.calls import QuickFunction
-from acktr.curvature.fisher import _warn_of_tensor_float
+from acktr.kfac_utils import _may_use_tf32
 
 OTHER = "/job:localhost/replica:0/task:0/device:CPU:1"
 needs_no_gpu = pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="there is a GPU")
@@ -18,8 +18,6 @@ needs_no_gpu = pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), 
 @pytest.fixture
 def gpu(monkeypatch):
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda _: [tf.config.LogicalDevice(OTHER, "GPU")])
-    yield
-    tf.config.experimental.enable_tensor_float_32_execution(True)
 
 
 def test_learning_stays_on_the_device_and_frames_cross_once_as_bytes(gpu, monkeypatch):
@@ -49,7 +47,7 @@ def test_learning_stays_on_the_device_and_frames_cross_once_as_bytes(gpu, monkey
     variables = [*agent._policy.variables.values(), *agent._trainer._learner._state().values()]
     assert places == {variable.device for variable in variables} == {OTHER}
     assert crossed == [(2, np.uint8)] * 4  # three steps, and the observations that the return ends on
-    assert not tf.config.experimental.tensor_float_32_execution_enabled()
+    assert tf.config.experimental.tensor_float_32_execution_enabled()  # the user's switch is left alone
 
 
 def test_auto_leaves_an_mlp_on_the_cpu(gpu):
@@ -70,9 +68,13 @@ def test_asking_for_a_gpu_where_there_is_none_is_refused(capsys, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("tf32", [False, True])
-def test_the_optimizer_warns_of_tf32_on_a_gpu(gpu, recwarn, tf32):
-    tf.config.experimental.enable_tensor_float_32_execution(tf32)
-    variables = SimpleNamespace(values=[SimpleNamespace(device="/device:GPU:0")])
-    _warn_of_tensor_float(SimpleNamespace(variables=variables, options=SimpleNamespace(dtype=tf.float32)))
-    assert ["TF32" in str(warning.message) for warning in recwarn] == [True] * tf32
+@pytest.mark.parametrize(
+    ("device", "capability", "expected"),
+    [("GPU", (8, 6), True), ("GPU", (7, 5), False), ("CPU", (9, 0), False)],
+)
+def test_products_are_split_only_where_tf32_exists(monkeypatch, device, capability, expected):
+    monkeypatch.setattr(tf.config, "list_physical_devices", lambda _: ["a GPU"])
+    monkeypatch.setattr(
+        tf.config.experimental, "get_device_details", lambda _: {"compute_capability": capability}
+    )
+    assert _may_use_tf32([SimpleNamespace(device=f"/device:{device}:0")]) == expected

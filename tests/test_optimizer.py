@@ -132,6 +132,7 @@ def test_schedules_and_assignment():
         optimizer.damping = 1.0
 
 
+@pytest.mark.filterwarnings("ignore::acktr.errors.RunWarning")
 @pytest.mark.parametrize("measure_kl", [False, True])
 def test_non_finite_batches_change_nothing(measure_kl):
     def with_bad_batches(optimizer, loss_fn, variables):

@@ -1,6 +1,7 @@
 """OpenAI baselines' `KfacOptimizer`, for `tf.compat.v1` graphs, over acktr's blocks."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,13 +9,15 @@ from typing import Any
 import tensorflow as tf
 
 from acktr.curvature.blocks import BlockOptions, FactoredBlock
-from acktr.curvature.descent import ColdStart, Descent, is_sound
+from acktr.curvature.descent import ColdStart, Descent
 from acktr.curvature.discovery import Discovery
 from acktr.curvature.estimator import Passes
 from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics
 from acktr.curvature.recipe import DEFAULT_MAX_FACTOR_SIZE, Recipe
+from acktr.curvature.skips import DEFAULT_MAX_SKIPS, SkipWatch
 from acktr.curvature.tracing import GraphFunction
 from acktr.curvature.variables import Variables
+from acktr.errors import InputError
 from acktr.kfac_utils import Vectors, dims
 
 __all__ = ["KfacOptimizer"]
@@ -79,14 +82,14 @@ class KfacOptimizer:
                 "acktr.compat.KfacOptimizer is for tf.compat.v1 graphs. Use acktr.KfacOptimizer."
             )
         if async_stats:
-            raise ValueError("async_stats is not supported: it would make results depend on thread timing.")
+            raise InputError("async_stats is not supported: it would make results depend on thread timing.")
         for name in other_spellings.keys() - {*_ASYNC_SPELLINGS, "verbose"}:
             raise TypeError(f"KfacOptimizer takes no argument {name}.")
         self._is_async = is_async or any(other_spellings.get(name) for name in _ASYNC_SPELLINGS)
         self._use_float64, self._channel_fac = use_float64, channel_fac
         cold = ColdStart(cold_iter + 1, None if cold_lr is None else _read(cold_lr), max_grad_norm)
         self._paused = (cold.steps, cold.steps + (stats_accum_iter if full_stats_init else 0))
-        schedules = _read(learning_rate), _read(clip_kl / 2), _read(epsilon)
+        schedules = _read(learning_rate), _read(math.inf if clip_kl is None else clip_kl / 2), _read(epsilon)
 
         def set_up(variables: Variables) -> tuple[Descent, Recipe]:
             descent = Descent(variables, *schedules, momentum, cold)
@@ -105,7 +108,7 @@ class KfacOptimizer:
                 lag=int(self._is_async),
             )
 
-        self._set_up = set_up
+        self._set_up, self._skips = set_up, SkipWatch(DEFAULT_MAX_SKIPS)
         self._update_stats: tf.Operation | None = None
         self.stats: dict[Any, dict[str, Any]] = {}
         self.stats_eigen: dict[Any, dict[str, Any]] = {}
@@ -146,6 +149,7 @@ class KfacOptimizer:
 
         def update(statistics: Statistics) -> tf.Tensor:
             self._fisher.update(statistics)
+            self._skips.statistics(self._fisher.last_update_finite)
             return tf.identity(self._fisher.updates)
 
         self._update_stats = GraphFunction(update)(statsUpdates).op
@@ -174,26 +178,31 @@ class KfacOptimizer:
     def apply_gradients(self, grads: Iterable[tuple[Any, Any]]) -> tuple[tf.Operation, QueueRunner | None]:
         """The op that updates the statistics and takes a step, and the queue runner if `is_async`."""
 
-        def steps_for(gradients: Vectors) -> Vectors:
+        def steps_for(gradients: Vectors) -> tuple[Vectors, tf.Tensor]:
             self._fisher.refresh()
             proposal = self._descent.propose(self._fisher, gradients)
             paused = (self._fisher.updates > self._paused[0]) & (self._fisher.updates <= self._paused[1])
-            taken = is_sound(self._fisher, proposal) & ~paused
+            sound = self._descent.is_sound(self._fisher, proposal)
+            taken = sound & ~paused
             self._descent.record(proposal, 1, taken)
+            self._skips.step(~sound, lambda: self._descent.explain_skip(self._fisher, proposal.vFv))
             self.vFv.assign(tf.cast(proposal.vFv, tf.float32))
             return [
                 None if s is None else tf.where(taken, tf.convert_to_tensor(s), 0) for s in proposal.steps
-            ]
+            ], taken
+
+        def move(index: int, step: tf.Tensor) -> tf.Tensor:
+            variable, constraint = variables[index], self._variables.constraints.get(index)
+            if constraint is None:
+                return variable.assign_add(step)
+            return variable.assign(tf.where(taken, constraint(variable + step), variable))
 
         gradients, variables = self._arrange(grads), self._variables.values
         with tf.control_dependencies([self._update_stats]):
-            steps = self._variables.select(GraphFunction(steps_for)(gradients), variables)
+            steps, taken = GraphFunction(steps_for)(gradients)
+            steps = self._variables.select(steps, variables)
         # Out here, because a function cannot assign to TensorFlow 1's reference variables.
-        moves = [
-            variable.assign_add(step)
-            for variable, step in zip(variables, steps, strict=True)
-            if step is not None
-        ]
+        moves = [move(index, step) for index, step in enumerate(steps) if step is not None]
         return tf.group(moves), QueueRunner() if self._is_async else None
 
     def minimize(
@@ -247,5 +256,5 @@ def _batch_size(found: Discovery) -> Any:
     """The examples of the last layer. As in baselines, the loss is taken to be a mean over those."""
     uses = [use for uses in found.layers.values() for use in uses if use.kind != "opaque"]
     if not uses:
-        raise ValueError("No layer was found in loss_sampled, so its batch size is unknown.")
+        raise InputError("No layer was found in loss_sampled, so its batch size is unknown.")
     return dims(uses[-1].output_rows(uses[-1].outputs))[0]

@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from acktr.curvature.factors import Decomposition, Factor
 from acktr.curvature.layers import KERNEL_KINDS, KINDS, Activity, Layer
-from acktr.errors import CurvatureWarning
-from acktr.kfac_utils import Moment, MovingAverage, Vector, damping_shares, dims, merge_duplicates
+from acktr.errors import CurvatureWarning, InputError
+from acktr.kfac_utils import Moment, MovingAverage, Vector, damping_shares, dims, einsum, merge_duplicates
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,7 @@ class ChannelFactored(FactoredBlock):
     def __init__(self, layer: Layer, options: BlockOptions) -> None:
         super().__init__(layer, options)
         if layer.groups:
-            raise ValueError(f"{layer.name}: a grouped convolution cannot be channel-factored.")
+            raise InputError(f"{layer.name}: a grouped convolution cannot be channel-factored.")
         fan_in, fan_out = layer.shape
         self.factors = [self.factor(size) for size in (layer.window, fan_in // layer.window, fan_out)]
 
@@ -235,7 +235,7 @@ class Full(FactoredBlock):
         if factor.diagonal and one_row_each and rows.use.kind in KERNEL_KINDS:
             # (a gᵀ)² = a² (g²)ᵀ, which needs no gradient per example.
             squares = tf.square(rows.inputs()), tf.reduce_sum(tf.square(rows.gradients), axis=0)
-            total = tf.reshape(tf.einsum("bt...i,bt...o->...io", *squares), [-1])
+            total = tf.reshape(einsum("bt...i,bt...o->...io", *squares), [-1])
         else:
             total = factor.second_moment(tf.reshape(activity.example_gradients(), [-1, factor.size]))
         return [Moment(total, activity.examples)]

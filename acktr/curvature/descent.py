@@ -7,6 +7,7 @@ m ← μ m + (1 − μ) scale Δ
 θ ← θ − lr m
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,8 +16,9 @@ import tensorflow as tf
 
 from acktr.curvature.fisher import Fisher
 from acktr.curvature.hyperparameters import Hyperparameter, Schedule
+from acktr.curvature.skips import Cause
 from acktr.curvature.variables import Variables
-from acktr.errors import require_range
+from acktr.errors import InputError, require_range
 from acktr.kfac_utils import Vectors, inner, scale_all
 
 _KL_TOLERANCE = 1.1  # a measured KL may be this many times the bound
@@ -102,9 +104,14 @@ class Descent(tf.Module):
             norm = tf.linalg.global_norm(gradients)
             clip = tf.minimum(self._cold.max_norm / norm, 1) if self._cold.max_norm else 1
             velocities = self._add_momentum(self._momentum, scale_all(gradients, clip))
-            # 0 · norm hands a non-finite gradient on to `is_sound`.
-            return Proposal(velocities, self.cold_learning_rate(), 0 * norm, tf.ones_like(norm))
+            vFv = tf.where(tf.math.is_finite(norm), tf.zeros_like(norm), math.nan)  # for `is_sound`
+            return Proposal(velocities, self.cold_learning_rate(), vFv, tf.ones_like(norm))
 
+        if all(gradient is None for gradient in gradients):
+            raise InputError(
+                "No variable has a gradient. Compute the loss from the optimizer's variables, "
+                "with TensorFlow ops that have gradients."
+            )
         if not self._cold.steps:
             return natural()
         gradients = [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in gradients]
@@ -118,10 +125,12 @@ class Descent(tf.Module):
 
         def attempt() -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
             """The multiple of the step that was taken, its KL, and whether one was."""
-            move = self._variables.mover(proposal.steps)
+            move, undo = self._variables.mover(proposal.steps)
             if kl_from_now is None:
                 move(one)
                 return one, proposal.scale**2 * proposal.vFv / 2, tf.constant(True)
+            if self._variables.constraints:
+                move(zero)  # initial weights may break a constraint, and no shorter step shrinks that jump
             measure = kl_from_now()
 
             def kl_at(multiple: tf.Tensor) -> tf.Tensor:
@@ -130,11 +139,11 @@ class Descent(tf.Module):
 
             # A clipped step may grow, but never past what the learning rate asks for.
             multiple, kl, held = _search(kl_at, self.max_kl(), longest=1 / proposal.scale)
-            tf.cond(held, lambda: None, lambda: move(zero))
+            tf.cond(held, lambda: None, undo)
             return multiple, kl, held
 
         multiple, kl, taken = tf.cond(
-            is_sound(fisher, proposal), attempt, lambda: (zero, zero, tf.constant(False))
+            self.is_sound(fisher, proposal), attempt, lambda: (zero, zero, tf.constant(False))
         )
         self.record(proposal, multiple, taken)
         kl, scale = tf.where(taken, kl, zero), tf.where(taken, proposal.scale * multiple, zero)
@@ -152,16 +161,37 @@ class Descent(tf.Module):
         self.iterations.assign_add(tf.cast(taken, tf.int64))
         self.skipped_steps.assign_add(tf.cast(~taken, tf.int64))
 
+    def is_sound(self, fisher: Fisher, proposal: Proposal) -> tf.Tensor:
+        """Whether the latest statistics and the step are finite. Any non-finite entry spoils vFv."""
+        return tf.math.is_finite(proposal.vFv) & fisher.last_update_finite & self._settings_are_valid()
+
+    def explain_skip(self, fisher: Fisher, vFv: tf.Tensor, loss: tf.Tensor | None = None) -> list[tf.Tensor]:
+        """The `Cause` of the step that was just skipped, and the counts of steps taken and skipped."""
+        passed = {  # each of these can spoil those after it
+            Cause.STATISTICS: fisher.last_update_finite,
+            Cause.LOSS: loss is None or tf.math.is_finite(loss),
+            Cause.SETTINGS: self._settings_are_valid(),
+            Cause.GRADIENT: tf.math.is_finite(vFv),
+        }
+        cause = tf.constant(Cause.KL.value)
+        for earlier, held in reversed(passed.items()):
+            cause = tf.where(held, cause, earlier.value)
+        return [cause, tf.identity(self.iterations), tf.identity(self.skipped_steps)]
+
+    def _settings_are_valid(self) -> tf.Tensor:
+        """A number is checked when it is given, but a schedule or a variable can come to any value."""
+        rate, damping = self.learning_rate(), self.damping()
+        if self._cold.steps:
+            rate = tf.where(self.iterations < self._cold.steps, self.cold_learning_rate(), rate)
+        return tf.reduce_all(tf.stack([rate, damping, self.max_kl()]) >= 0) & tf.math.is_finite(
+            rate + damping
+        )
+
     def _add_momentum(self, kept: tf.Tensor | float, updates: Vectors) -> Vectors:
         if not self._momentum:
             return updates
         pairs = zip(self.velocities, updates, strict=True)
         return [None if update is None else kept * m + tf.convert_to_tensor(update) for m, update in pairs]
-
-
-def is_sound(fisher: Fisher, proposal: Proposal) -> tf.Tensor:
-    """Whether the latest statistics and the step are finite. Any non-finite entry spoils vFv."""
-    return tf.math.is_finite(proposal.vFv) & fisher.last_update_finite
 
 
 def _search(

@@ -19,6 +19,11 @@ _REMEDIES = {
     "While": "Unroll the loop (Keras: unroll=True)",
     "StatelessWhile": "Unroll the loop (Keras: unroll=True)",
     "If": "Move the layer out of the tf.cond, or tag it from outside with tag_dense or tag_conv2d",
+    **dict.fromkeys(
+        ("PartitionedCall", "StatefulPartitionedCall"),
+        "That is a concrete function, or a tf.function in a loss that needs AutoGraph or XLA. "
+        "Call its Python code, or tag the layer from outside with tag_dense or tag_conv2d",
+    ),
 }
 
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 from acktr.curvature.graph import ancestors
 from acktr.curvature.layers import Activity, Layer, Rows, Use
 from acktr.distributions import Distribution
+from acktr.errors import InputError
 from acktr.kfac_utils import dims
 
 MODES = ("gradients", "empirical", "curvature_prop", "exact")
@@ -55,7 +56,7 @@ def _vectors(prediction: Distribution, mode: str, seed: tf.Tensor) -> list[list[
         return [prediction.fisher_factor(_signs(shape, seed, dtype))]
     outcomes = prediction.sample(seed) if mode == "gradients" else prediction.targets
     if outcomes is None:
-        raise ValueError(f"The empirical mode needs targets: pass targets= to {type(prediction).__name__}.")
+        raise InputError(f"The empirical mode needs targets: pass targets= to {type(prediction).__name__}.")
     surprise = -prediction.log_prob(tf.nest.map_structure(tf.stop_gradient, outcomes))
     return [tf.gradients(surprise, prediction.parameters, unconnected_gradients="zero")]
 
@@ -121,10 +122,13 @@ def _row_weights(gradients: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor |
 
 def check_layers(
     passes: Passes, layers: Mapping[Layer, Sequence[Use]], variables: Sequence[tf.Variable], dtype: tf.DType
-) -> tf.Operation:
-    """An op that fails unless, in a single pass, each layer's Σ a gᵀ is the gradient of its variables."""
+) -> tf.Tensor:
+    """Adds ops that fail unless, in a single pass, each layer's Σ a gᵀ is the gradient of its variables.
+
+    Returns whether all was finite, as it must be to prove anything.
+    """
     truth = [tf.cast(gradient, dtype) for gradient in gradients_at(variables, *passes.starts[0])]
-    checks = []
+    finite = tf.reduce_all([tf.math.is_finite(tf.reduce_sum(v)) for v in passes.starts[0][1]])
     for layer, activity in zip(layers, backpropagate(passes, layers, dtype), strict=True):
         if activity.uses[0].use.kind == "opaque":
             continue
@@ -137,6 +141,7 @@ def check_layers(
             f"{layer.name}: the inputs and outputs of this {layer.kind} layer do not reproduce its gradient. "
             "If it is tagged, correct the tag and tag every use. Otherwise give it a naive_diagonal block."
         )
-        # A non-finite batch proves nothing. The graph optimizer turns ~(a > b) into a <= b, false for NaN.
-        checks.append(tf.debugging.Assert(~wrong | ~tf.math.is_finite(error), [message]))
-    return tf.group(checks)
+        # The graph optimizer turns ~(a > b) into a <= b, false for NaN.
+        tf.debugging.Assert(~wrong | ~tf.math.is_finite(error), [message])
+        finite &= tf.math.is_finite(error)
+    return finite

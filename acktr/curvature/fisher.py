@@ -15,8 +15,8 @@ from acktr.curvature.layers import Piece
 from acktr.curvature.queue import DecompositionQueue, schedule_for
 from acktr.curvature.recipe import Recipe, block_name
 from acktr.curvature.teamwork import pool, team_mean
-from acktr.errors import CurvatureWarning
-from acktr.kfac_utils import Moment, Vectors
+from acktr.errors import CurvatureWarning, InputError
+from acktr.kfac_utils import Moment, Vectors, full_precision
 
 Statistics = list[list[Moment]]  # for each block, one moment per average
 NO_STATISTICS = "There are no curvature statistics yet. Update them from a batch first"
@@ -29,7 +29,6 @@ class Fisher(tf.Module):
         super().__init__()
         self._recipe = recipe
         _warn_of_fallbacks(recipe, found, unmodelled)
-        _warn_of_tensor_float(recipe)
         self.blocks = [recipe.block(layer) for layer in found.layers]
         decompositions = [each for block in self.blocks for each in block.decompositions()]
         by_schedule = defaultdict(list)
@@ -47,11 +46,12 @@ class Fisher(tf.Module):
     def statistics(self, passes: Passes, found: Discovery) -> Statistics:
         if list(found.layers) != [block.layer for block in self.blocks]:
             changed = {layer.name for layer in set(found.layers) ^ {block.layer for block in self.blocks}}
-            raise ValueError(
+            raise InputError(
                 f"The loss uses {', '.join(sorted(changed))} differently than on its first call."
             )
         activities = backpropagate(passes, found.layers, self._recipe.options.dtype)
-        return [list(block.statistics(a)) for block, a in zip(self.blocks, activities, strict=True)]
+        with full_precision(self._recipe.variables.values):
+            return [list(block.statistics(a)) for block, a in zip(self.blocks, activities, strict=True)]
 
     def update(self, statistics: Statistics) -> None:
         """Averages the statistics in, unless any is non-finite, here or elsewhere in the team."""
@@ -84,6 +84,10 @@ class Fisher(tf.Module):
 
     def multiply(self, vectors: Vectors, power: float) -> Vectors:
         """The damped Fisher to a power, times one vector per variable. None counts as zero and stays None."""
+        with full_precision(self._recipe.variables.values):
+            return self._multiply(vectors, power)
+
+    def _multiply(self, vectors: Vectors, power: float) -> Vectors:
         variables, dtype = self._recipe.variables.values, self._recipe.options.dtype
         products: Vectors = [None] * len(vectors)
         parts: dict[int, list[tuple[Piece, tf.Tensor]]] = defaultdict(list)
@@ -132,19 +136,6 @@ def _assemble(parts: Sequence[tuple[Piece, tf.Tensor]]) -> tf.Tensor:
 def _memory(variables: Iterable[tf.Variable]) -> str:
     size = sum(math.prod(variable.shape) * variable.dtype.size for variable in variables)
     return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
-
-
-def _warn_of_tensor_float(recipe: Recipe) -> None:
-    """The switch is the whole process's, so it is the user's to turn."""
-    on_gpu = any("GPU" in variable.device for variable in recipe.variables.values)
-    rounds = recipe.options.dtype == tf.float32 and tf.config.experimental.tensor_float_32_execution_enabled()
-    if on_gpu and rounds:
-        warnings.warn(
-            "On recent GPUs, TF32 rounds the factors' products to three digits. "
-            "Call tf.config.experimental.enable_tensor_float_32_execution(False).",
-            CurvatureWarning,
-            stacklevel=2,
-        )
 
 
 def _warn_of_fallbacks(recipe: Recipe, found: Discovery, unmodelled: Collection[int]) -> None:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from acktr.curvature.layers import Piece
 
 RESHAPES = frozenset({"Identity", "Cast", "Reshape", "ExpandDims", "Squeeze"})
-_REARRANGEMENTS = frozenset({"Transpose", "StridedSlice", "Slice", "Split", "SplitV", "Unpack"})
+REARRANGEMENTS = frozenset({"Transpose", "StridedSlice", "Slice", "Split", "SplitV", "Unpack"})
 _NO_GRADIENT = frozenset({"StopGradient", "ZerosLike", "OnesLike"})
 _MAKES_ROWS = frozenset({"Fill", "BroadcastTo", "Tile", "GatherV2", "ResourceGather"})
 
@@ -120,7 +120,7 @@ def _views(op: tf.Operation, slot: int, piece: Piece) -> list[Piece] | None:
         return None
     if op.type in RESHAPES or op.type == "ReadVariableOp":
         return [piece.reshape(*op.outputs[0].shape) if op.outputs[0].dtype != tf.resource else piece]
-    if op.type not in _REARRANGEMENTS:
+    if op.type not in REARRANGEMENTS:
         return None
     # Running the op on the entries' positions shows where each one goes.
     operands = [

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-from acktr.errors import require_range
+from acktr.errors import InputError, require_range
 
 Schedule: TypeAlias = float | tf.Variable | Callable[[tf.Tensor], Any]
 
@@ -31,6 +31,8 @@ class Hyperparameter(tf.Module):
     def assign(self, value: Any) -> None:
         if not hasattr(self, "variable"):
             raise AttributeError(f"{self.name} follows a schedule or a variable, so it cannot be assigned.")
+        if value is None or callable(value):
+            raise InputError(f"{self.name} must be a number here, not {value!r}.")
         if not tf.is_symbolic_tensor(value):
             require_range(self.name, value, 0)
         self.variable.assign(tf.cast(tf.convert_to_tensor(value, dtype_hint=self._dtype), self._dtype))

@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 import tensorflow as tf
 
-from acktr.kfac_utils import dims, sum_of_products
+from acktr.kfac_utils import dims, einsum, sum_of_products
 
 KERNEL_KINDS = ("dense", "conv", "depthwise")
 KINDS = (*KERNEL_KINDS, "embedding", "bias", "scale_shift", "opaque")
@@ -139,7 +139,7 @@ class Rows:
     def example_gradients(self) -> tf.Tensor:
         """This use's part of each example's gradient, Σₜ a gᵀ: [P, B, *layer.shape]."""
         if self.use.kind in KERNEL_KINDS:
-            return tf.einsum("bt...i,pbt...o->pb...io", self.inputs(), self.gradients)
+            return einsum("bt...i,pbt...o->pb...io", self.inputs(), self.gradients)
         products = self.gradients * self.inputs() if self.use.kind == "scale" else self.gradients
         row = tf.reduce_sum(products, axis=2)
         return tf.stack([row if p == self.use.piece else tf.zeros_like(row) for p in self.layer.pieces], 2)

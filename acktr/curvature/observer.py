@@ -10,15 +10,18 @@ from acktr.curvature import replicas
 from acktr.curvature.discovery import Discovery
 from acktr.curvature.estimator import check_layers, plan_passes
 from acktr.curvature.fisher import Fisher, Statistics
+from acktr.curvature.logits import check_logit_values
 from acktr.curvature.recipe import Recipe
+from acktr.curvature.state import LossState, Writes
 from acktr.curvature.teamwork import team_mean
 from acktr.curvature.tracing import GraphFunction, LossFunction, Trace, Tracer
+from acktr.errors import InputError
 from acktr.kfac_utils import Vector, dims, scaled
 
 Batch = Sequence[Any]
 _NOISY_PREDICTIONS = (
     "measure_kl needs the same predictions each time that the loss runs on a batch. "
-    "Turn off dropout and other noise, or measure_kl."
+    "Turn off dropout and other noise, draw it with Keras layers, or turn off measure_kl."
 )
 
 
@@ -37,7 +40,10 @@ class Survey(NamedTuple):
 
 
 class Observer:
-    """`survey` and `check` run on their own. The other methods build ops in the current function's graph."""
+    """`survey` and `check` run on their own. The other methods build ops in the current function's graph.
+
+    None of them leaves a trace in the variables that the loss writes.
+    """
 
     def __init__(
         self,
@@ -49,7 +55,7 @@ class Observer:
         measures_kl: bool,
         checks: bool,
     ) -> None:
-        self._trace = Tracer(loss_fn)
+        self._trace, self.state = Tracer(loss_fn), LossState()
         self._recipe, self._mode, self._subsample, self._measures_kl = recipe, mode, subsample, measures_kl
         self._stream = int(np.random.default_rng(seed).integers(2**30))
         self._survey: Survey | None = None
@@ -59,64 +65,91 @@ class Observer:
         """Traces the loss, without running it, to find its layers."""
         try:
             self._check.trace(batch)
+        except InputError:
+            raise
         except Exception:  # `if`, `for` and `len` on a tensor each raise an error of their own
-            self._trace.autograph = True
-            self._check.trace(batch)
+            self._survey_with_autograph(batch)
         assert self._survey is not None
         return self._survey
 
-    def check(self, batch: Batch) -> None:
-        """Raises unless, on this batch, the layers reproduce the gradient and the KL can be measured."""
+    def check(self, batch: Batch) -> tf.Tensor | bool:
+        """Raises unless, on this batch, the layers reproduce the gradient and the KL can be measured.
+
+        Returns whether that settles it. A batch that is not finite proves nothing.
+        """
         try:
-            if self._checks:
-                self._check(batch)
+            return self._check(batch) if self._checks else True
         except tf.errors.InvalidArgumentError as error:
             if "assertion failed: [" not in error.message:
                 raise
-            raise ValueError(error.message.split("assertion failed: [")[1].split("]\n")[0]) from None
+            raise InputError(error.message.split("assertion failed: [")[1].split("]\n")[0]) from None
 
     def statistics(self, fisher: Fisher, batch: Batch, whole: Trace | None = None) -> Statistics:
         """`whole` is the trace of the whole batch, if there is one already."""
         seed = self._stateless_seed(fisher.updates)
-        trace = whole if whole and not self._subsample else self._trace(self._sample(batch, seed))
-        found = self._recipe.discover(trace.outputs, trace.tags)
-        return fisher.statistics(plan_passes(trace.predictions, self._mode, seed), found)
+        with self.state.preserved():
+            trace = whole if whole and not self._subsample else self._trace(self._sample(batch, seed))
+            found = self._recipe.discover(trace.outputs, trace.tags)
+            return fisher.statistics(plan_passes(trace.predictions, self._mode, seed), found)
 
-    def observe(self, fisher: Fisher, batch: Batch) -> Observation:
-        trace, dtype = self._trace(batch), self._recipe.options.dtype
+    def observe(self, fisher: Fisher, batch: Batch) -> tuple[Observation, Writes]:
+        """Also returns what the loss would have written. If that is not finite, neither is the loss."""
+        with self.state.preserved() as before:
+            trace, dtype = self._trace(batch), self._recipe.options.dtype
+            writes = Writes(before, self.state.read())
+            gradients = tf.gradients(trace.loss, self._recipe.variables.values)
         statistics = self.statistics(fisher, batch, trace)
         examples = tf.cast(trace.predictions[0].count(), dtype)
-        gradients = tf.gradients(trace.loss, self._recipe.variables.values)
+        loss = tf.where(writes.spoil(), tf.constant(np.nan, dtype), tf.cast(trace.loss, dtype))
         sums = [None if gradient is None else scaled(gradient, examples, dtype) for gradient in gradients]
-        return Observation(tf.cast(trace.loss, dtype) * examples, sums, examples, statistics)
+        return Observation(loss * examples, sums, examples, statistics), writes
 
     def kl_from_now(self, batch: Batch) -> Callable[[], tf.Tensor]:
         """A function that measures the mean KL from the present predictions to those when it is called."""
-        before = self._trace(batch)
-        return lambda: team_mean(self._recipe.team, [self._kl(before, self._trace(batch))])[0]
+        before = self._predict(batch)
+        return lambda: team_mean(self._recipe.team, [self._kl(before, self._predict(batch))])[0]
+
+    def _predict(self, batch: Batch) -> Trace:
+        with self.state.preserved():
+            return self._trace(batch)
 
     def _kl(self, before: Trace, after: Trace) -> tf.Tensor:
         pairs, dtype = zip(before.predictions, after.predictions, strict=True), self._recipe.options.dtype
         return sum(tf.cast(old.coefficient * old.average(old.kl(new)), dtype) for old, new in pairs)
 
-    def _trace_check(self, batch: Batch) -> None:
-        seed, variables = self._stateless_seed(0), self._recipe.variables
+    def _survey_with_autograph(self, batch: Batch) -> None:
+        """AutoGraph hides nested functions' layers, so it stays on only if it helps."""
+        was_on, self._trace.autograph = self._trace.autograph, True
+        try:
+            self._check.trace(batch)
+        except BaseException:
+            self._trace.autograph = was_on
+            raise
+
+    def _trace_check(self, batch: Batch) -> tf.Tensor | bool:
+        seed = self._stateless_seed(0)
         batch = self._sample(batch, seed)
-        trace = self._trace(batch)
+        with self.state.preserved():
+            trace = self._trace(batch)
+            self._survey = survey = self._survey_of(trace)
+            if not self._checks:
+                return True
+            check_logit_values(trace.predictions)
+            passes = plan_passes(trace.predictions, "curvature_prop", seed)  # one pass reaches every head
+            variables = self._recipe.variables
+            conclusive = check_layers(passes, survey.found.layers, variables.values, variables.dtype)
+        if self._measures_kl:
+            noise = self._kl(trace, self._predict(batch))
+            tf.debugging.Assert((noise < 1e-6) | ~tf.math.is_finite(noise), [_NOISY_PREDICTIONS])
+        return conclusive
+
+    def _survey_of(self, trace: Trace) -> Survey:
         found = self._recipe.discover(trace.outputs, trace.tags)
         constants = [tensor for prediction in trace.predictions for tensor in prediction.constants]
         unmodelled = self._feeding([trace.loss], found.unreached) | self._feeding(
-            constants, range(len(variables))
+            constants, range(len(self._recipe.variables))
         )
-        self._survey = Survey(found, sorted(unmodelled))
-        if not self._checks:
-            return
-
-        passes = plan_passes(trace.predictions, "curvature_prop", seed)  # one pass that reaches every head
-        check_layers(passes, found.layers, variables.values, variables.dtype)
-        if self._measures_kl:
-            noise = self._kl(trace, self._trace(batch))
-            tf.debugging.Assert((noise < 1e-6) | ~tf.math.is_finite(noise), [_NOISY_PREDICTIONS])
+        return Survey(found, sorted(unmodelled))
 
     def _feeding(self, tensors: Sequence[tf.Tensor], candidates: Sequence[int]) -> set[int]:
         """Those of the candidate variables that get a gradient from the tensors."""
@@ -138,7 +171,7 @@ class Observer:
             return batch
         if len({tensor.shape[0] for tensor in tensors} - {None}) > 1:
             shapes = ", ".join(str(tensor.shape) for tensor in tensors)
-            raise ValueError(
+            raise InputError(
                 f"subsample needs one example per row of every argument; the shapes are {shapes}."
             )
         order = tf.argsort(tf.random.stateless_uniform([dims(tensors[0])[0]], seed - [0, 1]))

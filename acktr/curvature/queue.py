@@ -19,7 +19,7 @@ import tensorflow as tf
 
 from acktr.curvature.factors import Decomposition
 from acktr.curvature.teamwork import in_turn, pool
-from acktr.errors import CurvatureWarning, require_range
+from acktr.errors import CurvatureWarning, TrainingError, require_range
 from acktr.team import Team
 from acktr.threads import Background
 
@@ -74,8 +74,12 @@ class _Worker:
             joined = self._team.join(own, operator.or_)
             results = [result for index in sorted(joined) for result in joined[index]]
             if any(result is None for result in results):
-                message = "An eigendecomposition failed, in double precision too. Its old basis is kept."
-                warnings.warn(message, CurvatureWarning, stacklevel=1)
+                failed = "An eigendecomposition failed, in double precision too"
+                if not any(old.any() for old in arrays[length:]):  # with no basis, every step would be zero
+                    raise TrainingError(
+                        f"{failed}, and it was the first. Look for huge values in the inputs."
+                    )
+                warnings.warn(f"{failed}. Its old basis is kept.", CurvatureWarning, stacklevel=1)
             return [old if new is None else new for old, new in zip(arrays[length:], results, strict=True)]
         except Exception as error:
             self.failure = error  # TensorFlow passes on only its text

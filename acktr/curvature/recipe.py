@@ -12,7 +12,7 @@ from acktr.curvature.layers import KINDS, Layer
 from acktr.curvature.queue import Period
 from acktr.curvature.tags import Tag
 from acktr.curvature.variables import Variables
-from acktr.errors import require_range
+from acktr.errors import InputError, require_range
 from acktr.team import ALONE, Team
 
 BLOCKS: Mapping[str, type[Block]] = {
@@ -65,7 +65,7 @@ class Recipe:
         for choice in (*self.by_variable.values(), *self.by_kind.values()):
             _look_up(choice)
         for kind in set(self.by_kind) - set(KINDS):
-            raise ValueError(f"Unknown kind of layer {kind!r}. Choose from: {', '.join(KINDS)}.")
+            raise InputError(f"Unknown kind of layer {kind!r}. Choose from: {', '.join(KINDS)}.")
 
     def discover(self, outputs: Sequence[tf.Tensor], tags: Sequence[Tag] = ()) -> Discovery:
         """The layers behind `outputs`, taken apart wherever the chosen blocks need that."""
@@ -78,7 +78,7 @@ class Recipe:
             suitable = [
                 n for n, other in BLOCKS.items() if layer.kind in other.kinds or not other.needs_structure
             ]
-            raise ValueError(
+            raise InputError(
                 f"{layer.name}: a {block_name(block)} block does not suit this {layer.kind} layer. "
                 f"Choose from: {', '.join(suitable)}."
             )
@@ -107,7 +107,7 @@ def _look_up(choice: BlockChoice) -> type[Block]:
     if isinstance(choice, type) and issubclass(choice, Block):
         return choice
     if choice not in BLOCKS:
-        raise ValueError(
+        raise InputError(
             f"Unknown block {choice!r}. Pass a subclass of Block or one of: {', '.join(BLOCKS)}."
         )
     return BLOCKS[choice]

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from acktr.errors import InputError
+
 T = TypeVar("T")
 
 
@@ -33,7 +35,7 @@ def once(function: Callable[..., T], summed: Any = (), joined: Any = ()) -> T:
             if not (isinstance(values, tf.distribute.DistributedValues) and parts[0].shape.rank):
                 return parts[0]
             if len(parts) < strategy.num_replicas_in_sync:
-                raise ValueError("measure_kl needs all replicas on one machine.")
+                raise InputError("measure_kl needs all replicas on one machine.")
             return tf.concat(parts, axis=0)
 
         return function(tf.nest.map_structure(add, summed), tf.nest.map_structure(concatenate, joined))

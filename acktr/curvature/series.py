@@ -15,7 +15,8 @@ import tensorflow as tf
 from acktr.curvature.blocks import Block, BlockOptions
 from acktr.curvature.factors import Decomposition, eigh
 from acktr.curvature.layers import Activity, Layer
-from acktr.kfac_utils import Moment, MovingAverage, damping_shares, dims, sum_of_products
+from acktr.errors import InputError
+from acktr.kfac_utils import Moment, MovingAverage, damping_shares, dims, matmul, sum_of_products
 
 _MAX_CORRELATION = 0.9999  # H is singular at 1
 _LANCZOS_STEPS = 100
@@ -64,7 +65,7 @@ class Series(Block):
     def __init__(self, layer: Layer, options: BlockOptions) -> None:
         super().__init__(layer, options)
         if layer.groups:
-            raise ValueError(f"{layer.name}: a series block needs a plain dense layer.")
+            raise InputError(f"{layer.name}: a series block needs a plain dense layer.")
         self.steps = MovingAverage([], options.dtype)
         self.sides = [
             _Side(size, options.dtype, self.symmetric, lambda side=side: self._damping(side))  # type: ignore[misc]
@@ -100,7 +101,7 @@ class Series(Block):
             return _lanczos_power(lambda vector: self.multiply(vector, sign), matrix, abs(power))
         a, g = (_Results(*map(tf.convert_to_tensor, side.results)) for side in self.sides)
         left, right = (a.root, g.root) if power == 1 else (a.inverse_root, g.inverse_root)
-        return left @ self._correlate(left @ matrix @ right, a, g, power) @ right
+        return _between(left, self._correlate(_between(left, matrix, right), a, g, power), right)
 
     def describe_factors(self) -> str:
         return " ⊗ ".join(f"{side.size}×{side.size}" for side in self.sides) + ", and at lag one"
@@ -137,20 +138,24 @@ class SeriesLong(Series):
     def _correlate(self, z: tf.Tensor, a: _Results, g: _Results, power: float) -> tf.Tensor:
         p_a, p_g, innovation = a.correlation, g.correlation, 1 - a.values[:, None] * g.values
         if power == -1:
-            z = _scale_in_basis(z - p_a @ z @ tf.transpose(p_g), a, g, 1 / innovation)
-            return z - tf.transpose(p_a) @ z @ p_g
+            z = _scale_in_basis(z - _between(p_a, z, tf.transpose(p_g)), a, g, 1 / innovation)
+            return z - _between(tf.transpose(p_a), z, p_g)
         z = _geometric_series(tf.transpose(p_a), z, p_g)
         return _geometric_series(p_a, _scale_in_basis(z, a, g, innovation), tf.transpose(p_g))
 
 
+def _between(left: tf.Tensor, z: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
+    return matmul(matmul(left, z), right)
+
+
 def _scale_in_basis(z: tf.Tensor, a: _Results, g: _Results, scale: tf.Tensor) -> tf.Tensor:
-    return a.basis @ (scale * (tf.transpose(a.basis) @ z @ g.basis)) @ tf.transpose(g.basis)
+    return _between(a.basis, scale * _between(tf.transpose(a.basis), z, g.basis), tf.transpose(g.basis))
 
 
 def _geometric_series(left: tf.Tensor, z: tf.Tensor, right: tf.Tensor) -> tf.Tensor:
     """Σₖ leftᵏ Z rightᵏ, which undoes Z − left Z right. Each round doubles the number of terms."""
     for _ in range(_DOUBLINGS):
-        z, left, right = z + left @ z @ right, left @ left, right @ right
+        z, left, right = z + _between(left, z, right), matmul(left, left), matmul(right, right)
     return z
 
 
@@ -164,13 +169,13 @@ def _lanczos_power(multiply: Callable[[tf.Tensor], tf.Tensor], matrix: tf.Tensor
         row = tf.one_hot([step], steps, axis=0, dtype=q.dtype)
         basis, images, rest = basis + row * q, images + row * image, image
         for _ in range(2):  # one pass of Gram-Schmidt loses orthogonality
-            rest -= tf.matmul(rest, basis, transpose_b=True) @ basis
+            rest -= matmul(matmul(rest, basis, transpose_b=True), basis)
         exhausted = tf.norm(rest) <= 1e-6 * tf.norm(image)
         return step + 1, tf.where(exhausted, tf.zeros_like(rest), rest / tf.norm(rest)), basis, images
 
     empty = tf.zeros([steps, size], matrix.dtype)
     first = tf.math.divide_no_nan(tf.reshape(matrix, [1, size]), norm)
     _, _, basis, images = tf.while_loop(lambda step, *_: step < steps, extend, (0, first, empty, empty))
-    values, vectors = tf.linalg.eigh(tf.matmul(basis, images, transpose_b=True))
-    coordinates = (vectors[:1] * tf.maximum(values, 0) ** power) @ tf.transpose(vectors)
-    return tf.reshape(norm * coordinates @ basis, matrix.shape)
+    values, vectors = tf.linalg.eigh(matmul(basis, images, transpose_b=True))
+    coordinates = matmul(vectors[:1] * tf.maximum(values, 0) ** power, tf.transpose(vectors))
+    return tf.reshape(matmul(norm * coordinates, basis), matrix.shape)

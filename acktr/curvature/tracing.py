@@ -7,10 +7,16 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from acktr.curvature.logits import refuse_squashed_logits
 from acktr.curvature.tags import Tag, recording_tags
 from acktr.distributions import Distribution
+from acktr.errors import InputError
 
 LossFunction = Callable[..., tuple[tf.Tensor, Sequence[Distribution]]]
+
+
+class TraceAgain(Exception):
+    """Tells a `GraphFunction` to discard the graph that it is building, and to start over."""
 
 
 class Trace(NamedTuple):
@@ -46,9 +52,10 @@ class Tracer:
             raise TypeError("The loss function must return (loss, [distributions from acktr.distributions]).")
         loss = tf.convert_to_tensor(loss)
         if loss.shape.rank:
-            raise ValueError(
+            raise InputError(
                 f"The loss must be a scalar, the mean over the batch; its shape is {loss.shape}."
             )
+        refuse_squashed_logits(predictions)
         return Trace(loss, predictions, tags)
 
 
@@ -87,17 +94,24 @@ class GraphFunction:
 
     def __call__(self, *arguments: Any) -> Any:
         with _inlining(False):
-            return self._attempt(lambda: self._function(*arguments))
+            return self._attempt(lambda function: function(*arguments))
 
     def trace(self, *arguments: Any) -> Callable[..., Any]:
-        return self._attempt(lambda: self._function.get_concrete_function(*arguments))
+        return self._attempt(lambda function: function.get_concrete_function(*arguments))
 
-    def _attempt(self, call: Callable[[], Any]) -> Any:
+    def _attempt(self, call: Callable[[Any], Any]) -> Any:
         traced_before = self._function.experimental_get_tracing_count() > 0
         try:
-            return call()
+            return _until_traced(call, self._function)
         except (TypeError, ValueError):  # from tracing; a running graph raises OpError
             if not traced_before or self._function is self._for_each_size:
                 raise
-        self._function = self._for_each_size
-        return call()
+        result = _until_traced(call, self._for_each_size)
+        self._function = self._for_each_size  # only now, since the batch itself may have been at fault
+        return result
+
+
+def _until_traced(call: Callable[[Any], Any], function: Any) -> Any:
+    while True:
+        with contextlib.suppress(TraceAgain):
+            return call(function)

@@ -1,31 +1,42 @@
 """The variables under an optimizer, and the settings that users give per variable."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from acktr.errors import suggestion
+from acktr.errors import InputError, suggestion
 from acktr.kfac_utils import Vectors, scaled
 
 T = TypeVar("T")
 PerVariable = Mapping[Any, T] | Iterable[tuple[Any, T]]
 
 
+class Mover(NamedTuple):
+    move: Callable[[tf.Tensor], None]  # sets the variables to where they were plus a multiple of the steps
+    undo: Callable[[], None]
+
+
 class Variables:
     """An ordered set of TensorFlow or Keras variables, with unique names."""
 
     def __init__(self, variables: Iterable[Any], double: bool = False) -> None:
+        if not isinstance(variables, Iterable) or tf.is_tensor(variables):
+            raise InputError("Pass a list of variables, such as model.trainable_variables.")
         given = list({id(_unwrap(variable)): variable for variable in variables}.values())
         if not given:
-            raise ValueError("There are no variables to optimize. Build the model, or call it once, first.")
+            raise InputError("There are no variables to optimize. Build the model, or call it once, first.")
+        _require_tensorflow_backend(given)
         self.values: list[tf.Variable] = [_unwrap(variable) for variable in given]
         if not all(isinstance(value, tf.Variable) and value.dtype.is_floating for value in self.values):
             raise TypeError("Only floating-point TensorFlow and Keras variables can be optimized.")
         names = [getattr(variable, "path", variable.name).removesuffix(":0") for variable in given]
         repeats = Counter(names)
         self.names = [name if repeats[name] == 1 else f"{name}[{i}]" for i, name in enumerate(names)]
+        self.frozen = [name for name, v in zip(self.names, given, strict=True) if not v.trainable]
+        self.constraints = {i: v.constraint for i, v in enumerate(given) if v.constraint is not None}
         double |= any(value.dtype.base_dtype == tf.float64 for value in self.values)
         self.dtype = tf.float64 if double else tf.float32  # of all the curvature's arithmetic
         self._positions = {id(value): index for index, value in enumerate(self.values)}
@@ -45,7 +56,7 @@ class Variables:
         if position is None:
             name = key if isinstance(key, str) else getattr(key, "path", getattr(key, "name", repr(key)))
             hint = suggestion(key, self.names) if isinstance(key, str) else ""
-            raise ValueError(f"{name} is not among the optimizer's variables.{hint}")
+            raise InputError(f"{name} is not among the optimizer's variables.{hint}")
         return position
 
     def by_position(self, settings: PerVariable[T]) -> dict[int, T]:
@@ -60,11 +71,11 @@ class Variables:
             if vector is None:
                 continue
             if arranged[index] is not None:
-                raise ValueError(f"{self.names[index]} is given twice.")
+                raise InputError(f"{self.names[index]} is given twice.")
             if not isinstance(vector, tf.IndexedSlices):
                 vector = tf.convert_to_tensor(vector, dtype_hint=self.dtype)
                 if not vector.shape.is_compatible_with(variable.shape):
-                    raise ValueError(
+                    raise InputError(
                         f"{self.names[index]} has shape {variable.shape}, its vector {vector.shape}."
                     )
             arranged[index] = scaled(vector, 1, self.dtype)
@@ -77,25 +88,51 @@ class Variables:
         ]
         return [None if vector is None else scaled(vector, 1, dtype) for vector, dtype in chosen]
 
-    def mover(self, steps: Vectors) -> Callable[[tf.Tensor], None]:
-        """A function that sets the variables to their present values plus a multiple of the steps."""
-        moving = [
-            (variable, step) for variable, step in zip(self.values, steps, strict=True) if step is not None
-        ]
-        origins = [
-            tf.gather(variable, step.indices) if isinstance(step, tf.IndexedSlices) else tf.identity(variable)
-            for variable, step in moving
-        ]
+    def mover(self, steps: Vectors) -> Mover:
+        """Moves the variables from their present values. Each move ends within their constraints."""
+        # A constraint acts on a whole variable, so its step cannot stay sparse.
+        moving = {
+            index: tf.convert_to_tensor(step) if index in self.constraints else step
+            for index, step in enumerate(steps)
+            if step is not None
+        }
+        origins = {
+            index: tf.gather(self.values[index], step.indices)
+            if isinstance(step, tf.IndexedSlices)
+            else tf.identity(self.values[index])
+            for index, step in moving.items()
+        }
+
+        def write(index: int, value: tf.Tensor) -> None:
+            if isinstance(step := moving[index], tf.IndexedSlices):
+                self.values[index].scatter_update(tf.IndexedSlices(value, step.indices))
+            else:
+                self.values[index].assign(value)
 
         def move(multiple: tf.Tensor) -> None:
-            for (variable, step), origin in zip(moving, origins, strict=True):
-                change = scaled(step, multiple, variable.dtype)
-                if isinstance(change, tf.IndexedSlices):
-                    variable.scatter_update(tf.IndexedSlices(origin + change.values, change.indices))
-                else:
-                    variable.assign(origin + change)
+            for index, step in moving.items():
+                entries = step.values if isinstance(step, tf.IndexedSlices) else step
+                value = origins[index] + scaled(entries, multiple, self.values[index].dtype)
+                write(index, self.constraints[index](value) if index in self.constraints else value)
 
-        return move
+        def undo() -> None:
+            for index, origin in origins.items():
+                write(index, origin)
+
+        return Mover(move, undo)
+
+
+def _require_tensorflow_backend(variables: Iterable[Any]) -> None:
+    keras = sys.modules.get("keras")  # if it is not loaded, no variable is its own
+    if (
+        keras
+        and keras.backend.backend() != "tensorflow"
+        and any(isinstance(v, keras.Variable) for v in variables)
+    ):
+        raise InputError(
+            f"Keras is using its {keras.backend.backend()} back end, and K-FAC needs TensorFlow's. "
+            "Set the environment variable KERAS_BACKEND=tensorflow before Keras is imported."
+        )
 
 
 def _unwrap(variable: Any) -> Any:
