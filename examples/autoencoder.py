@@ -29,8 +29,8 @@ def problem(seed: int) -> tuple[Any, keras.Model, tuple[np.ndarray, ...]]:
     model = keras.Sequential([keras.Input([64]), *encoder, *decoder])
 
     def loss_fn(pixels: tf.Tensor) -> tuple[tf.Tensor, list[Bernoulli]]:
-        reconstruction = Bernoulli(model(pixels))
-        return -tf.reduce_mean(reconstruction.log_prob(pixels)), [reconstruction]
+        reconstruction = Bernoulli(model(pixels, training=True))
+        return -tf.reduce_mean(reconstruction.log_prob(pixels)) + sum(model.losses), [reconstruction]
 
     return loss_fn, model, (load_digits().data.astype(np.float32) / 16,)
 

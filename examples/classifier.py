@@ -26,8 +26,8 @@ def problem(seed: int) -> tuple[Any, keras.Model, tuple[np.ndarray, ...]]:
     model = keras.Sequential([keras.Input([8, 8, 1]), *convolutions, *head])
 
     def loss_fn(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, list[Categorical]]:
-        prediction = Categorical(model(images))
-        return -tf.reduce_mean(prediction.log_prob(labels)), [prediction]
+        prediction = Categorical(model(images, training=True))
+        return -tf.reduce_mean(prediction.log_prob(labels)) + sum(model.losses), [prediction]
 
     digits = load_digits()
     return loss_fn, model, (digits.images[..., None].astype(np.float32) / 16, digits.target)
