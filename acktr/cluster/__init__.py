@@ -3,6 +3,7 @@
 import importlib.util
 import os
 
+from acktr.common.cores import thread_limits
 from acktr.errors import missing_extra
 
 __all__: list[str] = []
@@ -15,7 +16,6 @@ def require_ray() -> None:
 
 def keep_to_own_resources(device: str) -> None:
     """For a process that Ray has given one core, and a GPU only on request. Call it before TensorFlow."""
-    limits = ("ACKTR_CORES", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
-    os.environ.update(dict.fromkeys(limits, "1"))
+    os.environ.update(thread_limits(1), ACKTR_CORES="1")
     if device != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
