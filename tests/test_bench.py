@@ -26,6 +26,17 @@ from acktr.common.task import Task
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 
+# While the file is there it is far too slow to finish, however late the signal comes on a busy machine.
+HELD_COUNTER = """
+import os, time, toy_envs
+
+class HeldCounter(toy_envs.Counter):
+    def step(self, action):
+        if os.path.exists("hold"):
+            time.sleep(0.01)
+        return super().step(action)
+"""
+
 
 def result(task, score, seed=1, preset="default", steps=1_000_000, **overrides):
     """Its curve rises evenly from 0 to the score."""
@@ -40,8 +51,11 @@ def rows(name):
 
 
 def test_a_suite_is_stopped_resumed_and_skipped_and_a_failure_loses_nothing(monkeypatch, capsys):
-    monkeypatch.setenv("PYTHONPATH", str(Path(toy_envs.__file__).parent))
-    line = "bench quick --preset a2c --seeds 1 --steps 4e4 --out out --tasks toy_envs:Counter-v0"
+    monkeypatch.setenv("PYTHONPATH", str(Path(toy_envs.__file__).parent), prepend=os.pathsep)
+    Path("held.py").write_text(HELD_COUNTER)
+    Path("hold").touch()
+    monkeypatch.syspath_prepend(Path.cwd())
+    line = "bench quick --preset a2c --seeds 1 --steps 4e4 --out out --tasks held:HeldCounter"
     words = line.split()
     advance, signals = Board.advance, [signal.SIGTERM]
 
@@ -53,6 +67,7 @@ def test_a_suite_is_stopped_resumed_and_skipped_and_a_failure_loses_nothing(monk
     monkeypatch.setattr(Board, "advance", stop_once_under_way)
     with pytest.raises(SystemExit, match="143"):
         main(words)
+    Path("hold").unlink()
     [folder] = Path("out/runs").glob("*seed1")
     assert 0 < ACKTR.load(folder).steps < 40_000
     before = (folder / "progress.csv").read_text()
@@ -117,6 +132,11 @@ def test_several_values_make_an_ablation(monkeypatch):
         ("quick --threshold CartPole=9", "not among the tasks"),
         ("quick --threshold CartPole-v1", "invalid threshold"),
         ("quick --report-only", "holds no result"),
+        (
+            "quick --report-only --tasks Acrobot-v1 --seeds 1 --gamma 0",
+            "Leave out --seeds, --tasks, --gamma.",
+        ),
+        ("quick --checkpoint-seconds 1 2", "makes no ablation"),
     ],
 )
 def test_wrong_input_is_refused_before_any_run(arguments, message, capsys):

@@ -1,6 +1,7 @@
 """A suite's progress: a bar on a terminal, and plain lines anywhere else."""
 
 import datetime
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -10,6 +11,12 @@ from acktr.bench.plan import Run
 from acktr.runs.display import progress_bar
 
 _SECONDS_BETWEEN_LINES = 30
+
+
+def say(line: str) -> None:
+    """Prints it, with escapes for the characters that the output's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 class Board:
@@ -44,7 +51,7 @@ class Board:
         with self._lock:
             unreported = self._left.pop(run.name)
             self._trained += 0 if failure else unreported
-            print(f"Failed: {run.name}. {failure}" if failure else f"Done: {run.name}", flush=True)
+            say(f"Failed: {run.name}. {failure}" if failure else f"Done: {run.name}")
             self._show()
 
     def _show(self) -> None:
@@ -58,4 +65,4 @@ class Board:
         self._bar.update(self._task, completed=self._total - left, description=line)
         if self._bar.disable and now - self._last_line >= _SECONDS_BETWEEN_LINES:
             self._last_line = now
-            print(line, flush=True)
+            say(line)

@@ -5,13 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from acktr.bench import plan, report, results
-from acktr.bench.board import Board
+from acktr.bench.board import Board, say
+from acktr.bench.ledger import Ledger
 from acktr.bench.local import Processes
 from acktr.bench.pool import Host, Pool
-from acktr.bench.suites import SUITES
+from acktr.bench.suites import FIRST_SEED, SEEDS, SUITES
 from acktr.cluster import require_ray
 from acktr.config import Settings
 from acktr.errors import InputError, TrainingError, require_range
+from acktr.files import destination, user_path
 
 
 def bench(
@@ -29,14 +31,18 @@ def bench(
 ) -> None:
     require_range("seeds", seeds, 1, plan.MAX_RUNS)
     require_range("jobs", jobs, 1)
-    out = out or Path("runs", f"bench-{suite}")
+    if report_only:
+        _refuse_flags_of_runs(
+            {"seeds": seeds != SEEDS, "first_seed": first_seed != FIRST_SEED}
+            | {"tasks": tasks, "preset": presets, "jobs": jobs, "ray_address": ray_address, **values}
+        )
+    out = user_path(out or Path("runs", f"bench-{suite}"))
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file, not a folder.")
     finished = results.read_all(out)
     if report_only and not finished:
         raise InputError(f"{out / 'results'} holds no result.")
-    if (out / "report.md").exists() and not (finished or (out / "runs").exists()):
-        raise InputError(f"{out} holds a report.md that is not of acktr bench. Choose another folder.")
+    Ledger(out, has_results=bool(finished)).require_room()
     runs = (
         []
         if report_only
@@ -55,22 +61,38 @@ def bench(
             )
 
     pending, pool = [run for run in runs if run.name not in finished], Pool()
+    for run in pending:
+        _require_room(run, out)
     host = _host(out, jobs, pending, resolved, ray_address) if pending else None
     if runs:
-        print(f"{len(runs)} runs in {out}, of which {len(runs) - len(pending)} are finished.", flush=True)
+        say(f"{len(runs)} runs in {out}, of which {len(runs) - len(pending)} are finished.")
     try:
         if host:
             with Board(pending) as board:
                 pool.run(pending, host, board)
     except (KeyboardInterrupt, SystemExit):
-        print("Stopped. The same command continues from here.")
+        say("Stopped. The same command continues from here.")
         raise
     finally:
-        print(f"Wrote {report.write(out, results.read_all(out).values(), thresholds, pool.failures)}.")
+        say(f"Wrote {report.write(out, results.read_all(out).values(), thresholds, pool.failures)}.")
     if pool.failures:
         raise TrainingError(
             f"{len(pool.failures)} of {len(runs)} runs failed. The same command tries them again."
         )
+
+
+def _refuse_flags_of_runs(given: Mapping[str, Any]) -> None:
+    if flags := [f"--{name.replace('_', '-')}" for name, value in given.items() if value]:
+        raise InputError(
+            f"--report-only runs nothing, and covers every result in --out. Leave out {', '.join(flags)}."
+        )
+
+
+def _require_room(run: plan.Run, out: Path) -> None:
+    """For the files of a run that has no result yet."""
+    destination(run.log_in(out))
+    if destination(result := results.path_of(run, out)).exists():
+        raise InputError(f"{result} is not the result of the run of that name. Move it away.")
 
 
 def _host(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -52,7 +53,7 @@ def curves(tasks: Sequence[TaskSummary]) -> Figure:
 
 def scores(tasks: Sequence[TaskSummary]) -> Figure:
     colors, (shared, means) = _colors(tasks), overall(tasks)
-    names = [task.name for task in tasks] + (
+    names = [_drawable(task.name) for task in tasks] + (
         [f"Interquartile mean\nof {len(shared)} tasks"] if len(shared) > 1 else []
     )
     figure = Figure((8, 1.7 + len(names) * (0.25 + 0.12 * len(colors))), layout="constrained")
@@ -88,14 +89,20 @@ def _colors(tasks: Sequence[TaskSummary]) -> dict[str, Any]:
     return {recipe: PALETTE[index % len(PALETTE)] for index, recipe in enumerate(recipes_of(tasks))}
 
 
+def _drawable(text: str) -> str:
+    """With escapes for the characters that the font lacks, which would all be drawn as the same box."""
+    glyphs = font_manager.get_font(font_manager.findfont(font_manager.FontProperties())).get_charmap()
+    return "".join(char if ord(char) in glyphs else char.encode("unicode_escape").decode() for char in text)
+
+
 def _finish(axes: Axes, title: str) -> None:
-    axes.set_title(title, parse_math=False, fontsize=11)
+    axes.set_title(_drawable(title), parse_math=False, fontsize=11)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
 
 
 def _legend(figure: Figure, styles: dict[str, dict[str, Any]]) -> None:
-    labels = [textwrap.fill(label, 60, break_on_hyphens=False) for label in styles]
+    labels = [textwrap.fill(_drawable(label), 60, break_on_hyphens=False) for label in styles]
     columns = max(1, int(12 * figure.get_figwidth()) // (8 + min(max(map(len, labels)), 60)))
     handles = [Line2D([], [], **style) for style in styles.values()]
     legend = figure.legend(

@@ -36,7 +36,8 @@ class Processes:
             self._free.put(_Share(ids[slot % len(ids) :: self.width], own_cores))
 
     def carry_out(self, run: Run, advance: Callable[[int], None]) -> str | None:
-        share, log = self._free.get(), self._out / "runs" / f"{run.name}.log"
+        share, log = self._free.get(), run.log_in(self._out)
+        earlier_bytes = log.stat().st_size if log.exists() else 0
         try:
             with self._lock:
                 if self._stopping:
@@ -50,7 +51,7 @@ class Processes:
             self._free.put(share)
         if not process.returncode and path_of(run, self._out).exists():
             return None
-        last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
+        last_line = log.read_bytes()[earlier_bytes:].decode(errors="replace").strip().rpartition("\n")[2]
         killed = f"Signal {-process.returncode} ended its process." if process.returncode < 0 else ""
         cause = killed or last_line or f"Its process ended with status {process.returncode}."
         return f"{cause} See {log}."
@@ -66,7 +67,7 @@ class Processes:
         order = json.dumps([dataclasses.asdict(run), str(self._out), share.core_ids])
         variables = {**thread_limits(share.cores), **os.environ, "ACKTR_CORES": str(share.cores)}
         log.parent.mkdir(parents=True, exist_ok=True)
-        with log.open("w") as errors:
+        with log.open("ab") as errors:
             # In its own session, Ctrl-C reaches a run only through this process, which then starts no other.
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "acktr.bench.worker", order],

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from acktr import config, fitting
@@ -29,8 +30,11 @@ class Run:
     @property
     def recipe(self) -> str:
         """What the runs that are averaged together share, but for the task and the budget."""
+        return readable(self._recipe(escaped=False))
+
+    def _recipe(self, escaped: bool) -> str:
         values = {
-            name: v if isinstance(v, str) else json.dumps(v)
+            name: v if isinstance(v, str) else json.dumps(v, ensure_ascii=escaped)
             for name, v in sorted(self.overrides.items())
             if name not in _HOUSEKEEPING
         }
@@ -38,11 +42,11 @@ class Run:
 
     @property
     def name(self) -> str:
-        """Safe as a file's name, and different for each run."""
-        plain = f"{self.task} {self.recipe}"
+        """Safe as a file's name, and different for each run. Stored runs are found by it."""
+        plain = f"{self.task} {self._recipe(escaped=True)}"
         safe = re.sub(r"[^A-Za-z0-9.=-]+", "_", plain)[:120]
         if not re.fullmatch(r"[\w.=-]+( [a-z0-9_.=-]+)+", plain, re.ASCII) or len(plain) > 120:
-            safe += f"_{hashlib.sha256(plain.encode()).hexdigest()[:8]}"
+            safe += f"_{hashlib.sha256(plain.encode(errors='surrogatepass')).hexdigest()[:8]}"
         return f"{safe}_{self.steps}_seed{self.seed}"
 
     @property
@@ -50,6 +54,15 @@ class Run:
         """`ACKTR`'s keywords."""
         preset = None if self.preset == DEFAULT else self.preset
         return {**self.overrides, "preset": preset, "steps": self.steps, "seed": self.seed}
+
+    def log_in(self, out: Path) -> Path:
+        """Each attempt adds its error output to this file, in UTF-8."""
+        return out / "runs" / f"{self.name}.log"
+
+
+def readable(text: str) -> str:
+    """Under an ASCII locale, Python keeps a typed é as stand-ins for its bytes. This restores it."""
+    return text.encode(errors="surrogateescape").decode(errors="backslashreplace")
 
 
 def plan(
@@ -60,6 +73,9 @@ def plan(
     values: Mapping[str, Sequence[Any]],
 ) -> list[Run]:
     """Every combination, seed by seed, so that a stopped suite has covered the most ground."""
+    for name in _HOUSEKEEPING:
+        if len(set(values.get(name, ()))) > 1:
+            raise InputError(f"{name} changes no result, so it makes no ablation. Give one value.")
     choices = {"steps": [suite.steps], **{name: [value] for name, value in suite.settings.items()}, **values}
     if "wrappers" in values:  # the suite's are part of its tasks
         own = [

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from acktr.bench import figures
+from acktr.bench.ledger import Ledger
+from acktr.bench.plan import readable
 from acktr.bench.published import Published
 from acktr.bench.results import Result, curve_steps
 from acktr.bench.summary import Estimate, TaskSummary, mean_of, overall, summarise
-from acktr.files import replacing
 
 _SCORES = """\
 Training is the mean of a run's last 100 episodes. Evaluation is the final policy's mean over fresh episodes,
@@ -37,17 +38,17 @@ def write(
     out: Path, results: Iterable[Result], thresholds: Mapping[str, float], failures: Mapping[str, str]
 ) -> Path:
     tasks = summarise(results, thresholds)
-    sections = ["# Benchmark report"]
+    sections, files = ["# Benchmark report"], {}
     if failures:
         sections += ["## Failed runs", _table(("Run", "Cause"), sorted(failures.items()))]
     if tasks:
         sections += _sections(tasks)
-        _write_tables(out, tasks)
+        files |= _csv_files(tasks)
         for name, draw in {"curves.png": figures.curves, "scores.png": figures.scores}.items():
-            with replacing(out / name) as file:
-                draw(tasks).savefig(file, format="png", dpi=110)
-    with replacing(out / "report.md") as file:
-        file.write(("\n\n".join(sections) + "\n").encode())
+            draw(tasks).savefig(image := io.BytesIO(), format="png", dpi=110)
+            files[name] = image.getvalue()
+    files["report.md"] = readable("\n\n".join(sections) + "\n").encode()
+    Ledger(out, has_results=bool(tasks)).write(files)
     return out / "report.md"
 
 
@@ -140,7 +141,7 @@ def _same_budget(tasks: Sequence[TaskSummary]) -> list[Published]:
     ]
 
 
-def _write_tables(out: Path, tasks: Sequence[TaskSummary]) -> None:
+def _csv_files(tasks: Sequence[TaskSummary]) -> dict[str, bytes]:
     scores: list[Sequence[Any]] = [
         (
             "task",
@@ -165,10 +166,12 @@ def _write_tables(out: Path, tasks: Sequence[TaskSummary]) -> None:
             points = zip(curve_steps(seeds[0].run.steps), *mean_of([r.curve for r in seeds]), strict=True)
             curves += [(task.name, recipe, *point) for point in points]
     known: list[Sequence[Any]] = [Published._fields, *_same_budget(tasks)]
-    for name, rows in {"scores": scores, "curves": curves, "published": known}.items():
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(_cell, row) for row in rows)
-        with replacing(out / f"{name}.csv") as file:
-            file.write(text.getvalue().encode())
+    return {"scores.csv": _csv(scores), "curves.csv": _csv(curves), "published.csv": _csv(known)}
+
+
+def _csv(rows: Iterable[Sequence[Any]]) -> bytes:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(_cell, row) for row in rows)
+    return text.getvalue().encode()
 
 
 def _cell(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import re
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -70,9 +71,7 @@ class Result:
                 np.array([result.training_score, result.evaluation_score, result.random_return], float)
                 return result
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise InputError(
-                f"{path} is damaged ({type(error).__name__}: {error}). Delete it to make it anew."
-            ) from None
+            raise InputError(f"{path} is damaged ({type(error).__name__}: {error}). Move it away.") from None
         raise InputError(f"{path} has format {version}, of a newer acktr. Upgrade to open it.")
 
 
@@ -86,5 +85,14 @@ def path_of(run: Run, out: Path) -> Path:
 
 def read_all(out: Path) -> dict[str, Result]:
     """By the run's name, so that a copied file counts once."""
-    found = (Result.read(path) for path in sorted(out.glob("results/[!.]*.json")))
+    found = (Result.read(path) for path in sorted(out.glob("results/[!.]*.json")) if _is_result(path))
     return {result.run.name: result for result in found}
+
+
+def _is_result(path: Path) -> bool:
+    """The user may keep other files here. A result is known by its mark, or if that is lost by its name."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        is_marked = b'"acktr_bench_format"' in file.read(_MAX_BYTES)
+    return is_marked or re.fullmatch(r".+_.+_\d+_seed\d+", path.stem) is not None

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 DEFAULT = "default"  # the preset that `acktr train` would choose for the task
 
+SEEDS, FIRST_SEED = 3, 1
+
 
 class Suite(NamedTuple):
     tasks: tuple[str, ...]

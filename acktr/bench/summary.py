@@ -10,6 +10,7 @@ import numpy as np
 from scipy.stats import trim_mean
 
 from acktr.bench import published
+from acktr.bench.plan import readable
 from acktr.bench.published import Published
 from acktr.bench.results import Result
 from acktr.bench.suites import SUITES
@@ -66,7 +67,8 @@ def summarise(results: Iterable[Result], thresholds: Mapping[str, float]) -> lis
         paper = published.papers(task) if stock else None
         threshold = own[0].solved_at if paper is None else min(0.75 * paper.score, paper.score / 0.75)
         rows = published.scores(task) if stock else []
-        summaries.append(TaskSummary(task, dict(grouped[task]), rows, paper, thresholds.get(task, threshold)))
+        threshold = thresholds.get(task, threshold)
+        summaries.append(TaskSummary(readable(task), dict(grouped[task]), rows, paper, threshold))
     return summaries
 
 

@@ -1,5 +1,6 @@
 """The process of one run: `python -m acktr.bench.worker ORDER`. It prints its steps as they grow."""
 
+import io
 import json
 import math
 import os
@@ -17,6 +18,8 @@ def main(order: str) -> int:
     fields, out, cores = json.loads(order)
     if hasattr(os, "sched_setaffinity"):  # before any library sizes its thread pool
         os.sched_setaffinity(0, cores)
+    if isinstance(sys.stderr, io.TextIOWrapper):  # the run's log, which is UTF-8 in any locale
+        sys.stderr.reconfigure(encoding="utf-8", errors="backslashreplace")
     from acktr.bench import job, plan
 
     due = -math.inf
