@@ -4,11 +4,12 @@ Start the script that uses it under `ISOLATED`. There nothing has a route beyond
 process ends with that script.
 """
 
+import functools
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 _UNSHARE = ("unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc")
@@ -21,6 +22,7 @@ _RAY = (
     "from ray.scripts.scripts import main; main()"
 )
 _START = (sys.executable, "-uc", _RAY, "start", "--block", "--object-store-memory=200000000")
+_ATTEMPTS = 5
 _NODE = """set -e
 mount -t tmpfs none "$0"
 until ip link show eth0; do sleep 0.1; done
@@ -53,26 +55,37 @@ class Cluster:
         os.environ.update(RAY_AUTH_TOKEN=os.urandom(16).hex(), RAY_TMPDIR=str(disk))
         ip("link add hub type bridge", f"address add {HEAD}/24 dev hub", "link set hub up")
         options = ("--head", f"--node-ip-address={HEAD}", "--num-cpus=0", "--disable-usage-stats")
-        self._wait_for(self._launch([*_START, *options, "--include-dashboard=false"], HEAD), HEAD)
+        command = [*_START, *options, "--include-dashboard=false"]
+        self._start(functools.partial(self._launch, command, HEAD), HEAD)
 
     def add_node(self, core: int, cpus: int) -> None:
         """It runs on that one core, whatever number of `cpus` it offers. Its link here is `nodeN`."""
         link, address = f"node{len(self.nodes)}", f"10.77.0.{len(self.nodes) + 2}"
         shell = ("taskset", "--cpu-list", str(core), *_UNSHARE, "sh", "-c", _NODE, str(self._disk), address)
         options = (f"--address={ADDRESS}", f"--node-ip-address={address}", f"--num-cpus={cpus}")
-        node = self._launch([*shell, *_START, *options], address)
-        while Path(f"/proc/{node.pid}/ns/net").readlink() == Path("/proc/self/ns/net").readlink():
-            time.sleep(0.01)
-        ip(f"link add {link} type veth peer name eth0 netns {node.pid}", f"link set {link} master hub up")
-        self.nodes.append(node)
-        self._wait_for(node, address)
+
+        def launch() -> subprocess.Popen[bytes]:
+            # A failed attempt's link goes only some time after its namespace.
+            subprocess.run(["ip", "link", "delete", link], stderr=subprocess.DEVNULL)
+            node = self._launch([*shell, *_START, *options], address)
+            while Path(f"/proc/{node.pid}/ns/net").readlink() == Path("/proc/self/ns/net").readlink():
+                time.sleep(0.01)
+            ip(f"link add {link} type veth peer name eth0 netns {node.pid}", f"link set {link} master hub up")
+            return node
+
+        self.nodes.append(self._start(launch, address))
+
+    def _start(self, launch: Callable[[], subprocess.Popen[bytes]], address: str) -> subprocess.Popen[bytes]:
+        """On a busy machine, Ray's processes can miss its fixed time limits."""
+        log = self._disk / f"{address}.log"
+        for _ in range(_ATTEMPTS):
+            process = launch()
+            while process.poll() is None:
+                if "Ray runtime started" in log.read_text():
+                    return process
+                time.sleep(0.1)
+        raise RuntimeError(f"Ray did not start on {address} in {_ATTEMPTS} attempts: {log.read_text()}")
 
     def _launch(self, command: Sequence[str], address: str) -> subprocess.Popen[bytes]:
         with (self._disk / f"{address}.log").open("w") as log:
             return subprocess.Popen(command, stdout=log, stderr=log, cwd="/")
-
-    def _wait_for(self, process: subprocess.Popen[bytes], address: str) -> None:
-        while "Ray runtime started" not in (log := (self._disk / f"{address}.log").read_text()):
-            if process.poll() is not None:
-                raise RuntimeError(f"Ray did not start on {address}: {log}")
-            time.sleep(0.1)

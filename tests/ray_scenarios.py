@@ -13,18 +13,39 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import grpc
 import gymnasium as gym
 import namespaces
 import numpy as np
+import ray
 
 from acktr import ACKTR, cli
 from acktr.common.cores import core_ids
-from acktr.runs.snapshot import Snapshot
 
 
 def processes(word):
     """By id. The namespace has only the scenario's own."""
     return sorted(int(p.parent.name) for p in Path("/proc").glob("[0-9]*/cmdline") if word in p.read_bytes())
+
+
+def settled(look, is_right):
+    """What `look` gives once it is right. Killed processes and sent packets take their time."""
+    deadline = time.monotonic() + 60
+    while not is_right(found := look()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return found
+
+
+def answer_to_a_stranger():
+    """What our own Ray says to a call with no token."""
+    with grpc.insecure_channel(
+        ray.get_runtime_context().gcs_address, [("grpc.enable_http_proxy", 0)]
+    ) as ours:
+        try:
+            ours.unary_unary("/ray.rpc.NodeInfoGcsService/GetAllNodeInfo")(b"")
+        except grpc.RpcError as error:
+            return error.code().name
+    return "OK"
 
 
 def listening_hosts():
@@ -39,9 +60,12 @@ def private(disk):
     for link in ("out", "end"):
         namespaces.ip(f"link set {link} addrgenmode none", f"link set {link} up")
     namespaces.ip("route add default via 10.77.0.2")
-    os.environ.update(RAY_TMPDIR=str(disk), HOME=str(disk))
+    os.environ.update(RAY_TMPDIR=str(disk), HOME=str(disk), RAY_AUTH_MODE="disabled")
 
     def factory():  # it has no import path, and its episodes end within a rollout
+        with subprocess.Popen(["sleep", "60"]) as simulator:
+            simulator.terminate()
+        assert simulator.returncode == -signal.SIGTERM
         return gym.make("Pendulum-v1", max_episode_steps=11, g=5.0)
 
     settings = {"num_envs": 5, "rollout_steps": 8, "estimation_mode": "exact", "seed": 3, "stats_interval": 1}
@@ -59,8 +83,11 @@ def private(disk):
     found |= {"logs": logs, "hosts": listening_hosts(), "servers": processes(b"dashboard.py")}
     found["handler_kept"] = signal.getsignal(signal.SIGTERM) == handler
     found["token"] = (disk / ".ray/auth_token").exists()
+    found["stranger"] = answer_to_a_stranger()
 
     before = processes(b"ray::Member")
+    for member in before:  # as a scheduler does to a whole job; they must outlast it
+        os.kill(member, signal.SIGTERM)
 
     def kill_one(metrics):  # after an update whose optimizer state only the workers have
         if metrics.nupdates == 6:
@@ -68,42 +95,81 @@ def private(disk):
 
     with warnings.catch_warnings(record=True) as caught:
         agent.learn(80, out=disk / "run2", callback=kill_one)
-    found |= {"warnings": [str(w.message) for w in caught], "members": [before, processes(b"ray::Member")]}
+    after = settled(lambda: processes(b"ray::Member"), lambda members: len(members) == 2)
+    found |= {"warnings": [str(w.message) for w in caught], "members": [before, after]}
     agent.close()
-    found["left"] = processes(b"raylet") + processes(b"gcs_server") + processes(b"ray::")
+    found["left"] = settled(
+        lambda: processes(b"raylet") + processes(b"gcs_server") + processes(b"ray::"), lambda left: not left
+    )
     found["sent"] = namespaces.traffic()["out"][1]
     socket.socket(type=socket.SOCK_DGRAM).sendto(b"a control", ("10.77.0.3", 9))
-    time.sleep(0.1)
-    found["sent_with_control"] = namespaces.traffic()["out"][1]
+    found["sent_with_control"] = settled(lambda: namespaces.traffic()["out"][1], bool)
     return found
 
 
+def late_start(disk):
+    """A stand-in for Ray, which fails at its first start on each address."""
+    stand_in = """
+import os, sys, time
+mark = os.path.join(sys.argv[1], next(word for word in sys.argv if "node-ip-address" in word))
+if not os.path.exists(mark):
+    os.mkdir(mark)
+    sys.exit("The current node timed out during startup.")
+print("Ray runtime started", flush=True)
+time.sleep(600)
+"""
+    (disk / "nodes").mkdir()
+    with mock.patch.object(namespaces, "_START", (sys.executable, "-c", stand_in, str(disk))):
+        cluster = namespaces.Cluster(disk / "nodes")
+        cluster.add_node(core_ids()[0], cpus=1)
+    return {"failed": len(list(disk.glob("--node*"))), "status": [node.poll() for node in cluster.nodes]}
+
+
+@contextlib.contextmanager
+def running_bench(disk, checkpoint_seconds):
+    flags = "--tasks my_robot:Slider-v0 --preset a2c --seeds 1 --steps 12000 --checkpoint-seconds"
+    command = [sys.executable, "-m", "acktr", "bench", "quick", *flags.split(), str(checkpoint_seconds)]
+    command += ["--out", disk / "out", "--ray-address", namespaces.ADDRESS]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as bench:
+        try:
+            yield bench
+        except BaseException:
+            bench.kill()  # or it would wait for a node for ever
+            raise
+
+
+def saved_steps(disk):
+    """Of the newest checkpoint that has come from a node."""
+    return max((int(path.stem[5:]) for path in disk.glob("out/runs/*/checkpoints/step-*.zip")), default=-1)
+
+
+def await_checkpoint(disk, bench, after):
+    while saved_steps(disk) <= after:
+        assert bench.poll() is None, bench.stdout.read()
+        time.sleep(0.05)
+
+
 def suite(disk):
-    os.environ.update(
-        RAY_health_check_period_ms="500", RAY_health_check_timeout_ms="3000"
-    )  # or a minute passes
+    # Or a minute passes until the killed node counts as dead. A live one has 20 seconds to answer.
+    os.environ.update(RAY_health_check_period_ms="1000", RAY_health_check_timeout_ms="3000")
     cluster = namespaces.Cluster(disk)
-    with mock.patch.dict(os.environ, SLIDER_SECONDS="0.01"):  # too slow to finish before it is killed
+    with mock.patch.dict(os.environ, SLIDER_SECONDS="0.02"):  # too slow to finish before it is killed
         cluster.add_node(core_ids()[0], cpus=1)
     os.chdir(shutil.copytree(Path(__file__).parent / "user_project", disk / "project"))
-    flags = "--tasks my_robot:Slider-v0 --preset a2c --seeds 1 --steps 12000 --checkpoint-seconds 1"
-    command = [sys.executable, "-m", "acktr", "bench", "quick", *flags.split()]
-    with (
-        subprocess.Popen(
-            [*command, "--out", disk / "out", "--ray-address", namespaces.ADDRESS],
-            stdout=subprocess.PIPE,
-            text=True,
-        ) as bench,
-        contextlib.ExitStack() as stack,
-    ):
-        stack.push(lambda failure, *_: failure and bench.kill())  # or it would wait for a node for ever
-        while bench.poll() is None and not (saved := list(disk.glob("out/runs/*/checkpoints/*[1-9]*.zip"))):
-            time.sleep(0.05)
+    Path(".env").write_text("PASSWORD=1")
+
+    with running_bench(disk, checkpoint_seconds=10_000) as bench:
+        await_checkpoint(disk, bench, after=-1)  # the one of step 0, which is sent after an update
+        bench.terminate()
+    found = {"stopped": bench.returncode, "steps_at_stop": saved_steps(disk)}
+
+    with running_bench(disk, checkpoint_seconds=1) as bench:
+        await_checkpoint(disk, bench, after=found["steps_at_stop"])
         cluster.nodes[0].kill()
-        early = Snapshot.read(saved[0]).progress.steps
-        rows = (saved[0].parents[1] / "progress.csv").read_text().splitlines()[:2]
+        found["early"] = saved_steps(disk)
+        found["rows"] = next(disk.glob("out/runs/*/progress.csv")).read_text().splitlines()[:2]
         cluster.add_node(core_ids()[-1], cpus=1)
-        printed = bench.stdout.read()
+        found["printed"] = bench.stdout.read()
 
     # A script's factory, whose module is in a subfolder, and which needs a file.
     Path("source").mkdir()
@@ -111,10 +177,16 @@ def suite(disk):
     sys.path.append(str(Path("source").absolute()))
     import robots
 
-    agent = ACKTR(lambda: gym.wrappers.TimeLimit(robots.Slider(), 20), preset="a2c")
+    def factory():
+        with_it = [path.as_posix() for path in Path().rglob("*.*") if path.suffix != ".pyc"]
+        assert Path.cwd() == project or len(with_it) == 2, with_it  # its module and its model
+        return gym.wrappers.TimeLimit(robots.Slider(), 20)
+
+    project = Path.cwd()
+    agent = ACKTR(factory, preset="a2c")
     agent.learn(320, out=disk / "remote", ray_address=namespaces.ADDRESS).close()
     refused = cli.main(["train", "CartPole-v1", "--ray-address", f"{namespaces.HEAD}:1", "--out", "unused"])
-    return {"status": bench.returncode, "printed": printed, "early": early, "rows": rows, "refused": refused}
+    return found | {"status": bench.returncode, "refused": refused}
 
 
 if __name__ == "__main__":

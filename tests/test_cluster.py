@@ -16,6 +16,14 @@ from run_helpers import column
 from acktr import ACKTR
 from acktr.runs.snapshot import Snapshot
 
+# No result depends on these. They are long enough for a machine whose cores are busy with something else.
+HANG_SECONDS = 1800
+PATIENCE = {
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_raylet_start_wait_time_s": "300",
+}
+
 
 @pytest.fixture
 def disk():
@@ -27,9 +35,10 @@ def disk():
 
 def play(scenario, disk):
     script = Path(__file__).with_name("ray_scenarios.py")
-    environment = {**os.environ, "PYTHONPATH": str(Path(namespaces.__file__).parent)}
+    folders = (Path(namespaces.__file__).parent, script.parents[1])
+    environment = {**os.environ, **PATIENCE, "PYTHONPATH": os.pathsep.join(map(str, folders))}
     command = [*namespaces.ISOLATED, sys.executable, script, scenario, disk]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=HANG_SECONDS)
     assert result.returncode == 0, result.stderr
     return json.loads((disk / "found.json").read_text()) | {"errors": result.stderr}
 
@@ -52,6 +61,7 @@ def test_a_run_on_a_private_ray(disk):
     assert found["sent"] == 0 < found["sent_with_control"]
     assert found["servers"] == found["left"] == []
     assert found["handler_kept"] and found["token"]
+    assert found["stranger"] == "UNAUTHENTICATED"
 
     # A killed worker is replaced, and no update or optimizer state is lost.
     before, after = found["members"]
@@ -65,9 +75,16 @@ def test_a_run_on_a_private_ray(disk):
     assert resumed._trainer.arrays()["optimizer/actor/descent/iterations"] == 8
 
 
+def test_a_node_that_misses_rays_time_limit_is_started_again(disk):
+    found = play("late_start", disk)
+    assert (found["failed"], found["status"]) == (2, [None])
+
+
 def test_a_suite_on_a_cluster_outlives_its_node(disk):
     found = play("suite", disk)
     assert found["status"] == 0, found["errors"]
+    assert found["stopped"] == 143 and found["steps_at_stop"] > 0
+    assert "MB):\n  my_robot.py\n  slider.xml\nIf" in found["errors"]
     assert "Lost: my_robot" in found["printed"]
     [run], [result] = disk.glob("out/runs/*"), disk.glob("out/results/*.json")
     steps = column(run, "total_timesteps")

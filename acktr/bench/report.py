@@ -38,7 +38,8 @@ def write(
     out: Path, results: Iterable[Result], thresholds: Mapping[str, float], failures: Mapping[str, str]
 ) -> Path:
     tasks = summarise(results, thresholds)
-    sections, files = ["# Benchmark report"], {}
+    sections = ["# Benchmark report"]
+    files: dict[str, bytes] = {}
     if failures:
         sections += ["## Failed runs", _table(("Run", "Cause"), sorted(failures.items()))]
     if tasks:

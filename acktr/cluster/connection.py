@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import weakref
 from pathlib import Path
 from typing import Any
@@ -12,19 +13,13 @@ from unittest import mock
 
 import ray
 
-from acktr.errors import InputError, one_line
+from acktr.cluster.project import Project
+from acktr.errors import InputError, TrainingError, one_line
 from acktr.threads import Background
 
 _CONNECT_SECONDS = 5
 _OBJECT_STORE_BYTES = 2**31  # Ray would reserve 30% of the memory
-_NOT_UPLOADED = [
-    ".venv*/",
-    "**/checkpoints/step-*",
-    "best.zip",
-    "progress.csv",
-    "monitor.csv",
-    "events.out.*",
-]
+_START_ATTEMPTS = 3
 # Ray's processes end with the thread that started them. On the main one, Ray would also take over SIGTERM.
 _starter = Background("acktr-ray")
 
@@ -32,7 +27,7 @@ _starter = Background("acktr-ray")
 class Connection:
     """Ray is shut down when nothing holds this any longer, unless the user's program had started it."""
 
-    def __init__(self, address: str | None, project: str | None) -> None:
+    def __init__(self, address: str | None, project: Project | None) -> None:
         self.address, self.project, self.is_private = address, project, False
         if ray.is_initialized():
             if address:
@@ -42,6 +37,10 @@ class Connection:
         _starter.submit(lambda: _join(address, project) if address else _start_private()).result()
         self.is_private = not address
         weakref.finalize(self, ray.shutdown).atexit = False  # Ray sees to that itself
+
+    def serves(self, address: str | None, project: Project | None) -> bool:
+        has_files = not (project and project.files) or bool(self.project and self.project.covers(project))
+        return address == self.address and has_files
 
     def resources(self, device: str) -> dict[str, Any]:
         """What Ray sets aside for one learner. A private Ray counts no cores, and so always has room."""
@@ -57,16 +56,15 @@ class Connection:
 _open: weakref.WeakSet[Connection] = weakref.WeakSet()  # a process can have only one
 
 
-def connect(address: str | None, project: str | None) -> Connection:
-    """`project` is a folder whose modules and files a cluster's nodes need."""
-    if any(other.address != address or project not in (None, other.project) for other in _open):
+def connect(address: str | None, project: Project | None) -> Connection:
+    if not all(other.serves(address, project) for other in _open):
         raise InputError("Another agent is using another Ray, or has uploaded other files. Close it first.")
     connection = next(iter(_open), None) or Connection(address, project)
     _open.add(connection)
     return connection
 
 
-def _join(address: str, project: str | None) -> None:
+def _join(address: str, project: Project | None) -> None:
     host, _, port = address.rpartition(":")
     if "://" in address or not (host and port.isdecimal() and int(port) < 2**16):
         raise InputError(f"ray_address must be the head's HOST:PORT, as in 10.0.0.1:6379, not {address}.")
@@ -75,7 +73,10 @@ def _join(address: str, project: str | None) -> None:
     except (OSError, UnicodeError) as error:
         raise InputError(f"No Ray cluster answers at {address}: {error}.") from None
     try:
-        ray.init(address, runtime_env=project and _upload(Path(project)), logging_level=logging.ERROR)
+        with tempfile.TemporaryDirectory(prefix="acktr-") as staging:
+            if project and (project.files or project.left_out):
+                print(project.describe(address), file=sys.stderr)
+            _init(address, runtime_env=project.stage(Path(staging)) if project and project.files else None)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         ray.shutdown()
         cause = one_line(error.__cause__ or error)
@@ -84,19 +85,25 @@ def _join(address: str, project: str | None) -> None:
         raise InputError(f"Cannot use the Ray cluster at {address}: {cause}") from None
 
 
-def _upload(project: Path) -> dict[str, Any]:
-    """A runtime environment with that folder, in which the same subfolders are searched for modules."""
-    searched, packages = (Path(entry).resolve() for entry in sys.path), Path(sys.prefix).resolve()
-    if packages.is_relative_to(project):  # the nodes have their own
-        searched = (path for path in searched if not path.is_relative_to(packages))
-    within = [str(path.relative_to(project)) for path in searched if project in path.parents]
-    variables = {"PYTHONPATH": os.pathsep.join([*within, "${PYTHONPATH}"])}
-    return {"working_dir": str(project), "excludes": _NOT_UPLOADED, "env_vars": variables}
-
-
 def _start_private() -> None:
+    """On a busy machine, Ray's processes can miss its fixed time limits."""
+    for attempt in range(1, _START_ATTEMPTS + 1):
+        try:
+            _try_private()
+            return
+        except OSError:  # such as a token that cannot be stored
+            raise
+        except Exception as error:  # Ray raises this very class
+            ray.shutdown()
+            if attempt == _START_ATTEMPTS:
+                raise TrainingError(f"Ray did not start in {attempt} attempts: {one_line(error)}") from error
+
+
+def _try_private() -> None:
     variables = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps a node on loopback
+        "RAY_AUTH_MODE": "token",  # or any user of this machine could run code as us
+        "RAY_AUTH_SKIP_METRICS": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
@@ -108,11 +115,15 @@ def _start_private() -> None:
         # Even with no dashboard and no usage reports, this server asks three clouds' metadata services.
         mock.patch("ray._private.node.Node.start_api_server"),
     ):
-        ray.init(
+        _init(
             "local",  # whatever RAY_ADDRESS says
             num_cpus=0,
             resources={"TPU": 0},  # or Ray may ask Google's metadata service about them
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
-            logging_level=logging.ERROR,
         )
+
+
+def _init(address: str, **options: Any) -> None:
+    ray._raylet.Config.initialize("")  # or Ray keeps the RAY_AUTH_MODE that it saw first
+    ray.init(address, logging_level=logging.ERROR, **options)

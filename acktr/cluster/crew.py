@@ -5,7 +5,6 @@ import dataclasses
 import time
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -15,7 +14,7 @@ from ray.exceptions import RayError
 
 from acktr.cluster.connection import Connection, connect
 from acktr.cluster.member import Answer
-from acktr.cluster.project import needs_project
+from acktr.cluster.project import Project, Work
 from acktr.cluster.roster import START_SECONDS, Lost, Roster, look_for_signal
 from acktr.common.cores import usable_cores
 from acktr.common.stopwatch import Stopwatch
@@ -47,8 +46,8 @@ class Crew:
                 f"workers is {settings.workers}; on one machine the limit is {_MAX_WORKERS_PER_CORE} "
                 "for each core. Lower it, or give a cluster's ray_address."
             )
-        if address and needs_project(task, settings):
-            self._project = str(Path.cwd())
+        if address:
+            self._project = Project.of([Work(task, settings, network)])
         try:
             self._recipe = cloudpickle.dumps((task, network)), task.module
         except Exception as error:
