@@ -133,6 +133,7 @@ class Cluster:
             if self._under_way:
                 internal_kv._internal_kv_put(self._stop_key, "stop")
                 self._changed.wait_for(lambda: not self._under_way, _SECONDS_TO_SAVE)
+                internal_kv._internal_kv_del(self._stop_key)
         for task in self._tasks.values():
             ray.cancel(task, force=True)
 
