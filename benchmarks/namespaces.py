@@ -21,7 +21,12 @@ _RAY = (
     "from unittest import mock; mock.patch('ray._private.node.Node.start_api_server').start(); "
     "from ray.scripts.scripts import main; main()"
 )
-_START = (sys.executable, "-uc", _RAY, "start", "--block", "--object-store-memory=200000000")
+# A node whose agents choose their own ports gives them only 15 seconds for it, even on a busy machine.
+_AGENT_PORTS = (
+    *("--dashboard-agent-grpc-port=7001", "--dashboard-agent-listen-port=7002"),
+    *("--metrics-export-port=7003", "--runtime-env-agent-port=7004"),
+)
+_START = (sys.executable, "-uc", _RAY, "start", "--block", "--object-store-memory=200000000", *_AGENT_PORTS)
 _ATTEMPTS = 5
 _NODE = """set -e
 mount -t tmpfs none "$0"

@@ -161,6 +161,7 @@ def suite(disk):
     with running_bench(disk, checkpoint_seconds=10_000) as bench:
         await_checkpoint(disk, bench, after=-1)  # the one of step 0, which is sent after an update
         bench.terminate()
+        bench.communicate()
     found = {"stopped": bench.returncode, "steps_at_stop": saved_steps(disk)}
 
     with running_bench(disk, checkpoint_seconds=1) as bench:

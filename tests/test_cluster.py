@@ -21,7 +21,6 @@ HANG_SECONDS = 1800
 PATIENCE = {
     "RAY_agent_register_timeout_ms": "300000",
     "RAY_worker_register_timeout_seconds": "300",
-    "RAY_raylet_start_wait_time_s": "300",
 }
 
 
@@ -62,6 +61,7 @@ def test_a_run_on_a_private_ray(disk):
     assert found["servers"] == found["left"] == []
     assert found["handler_kept"] and found["token"]
     assert found["stranger"] == "UNAUTHENTICATED"
+    assert "Failed to establish connection" not in found["errors"]
 
     # A killed worker is replaced, and no update or optimizer state is lost.
     before, after = found["members"]

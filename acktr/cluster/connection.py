@@ -1,5 +1,7 @@
 """Joins the user's Ray cluster, or starts a private Ray that nothing outside this machine can reach."""
 
+import contextlib
+import functools
 import logging
 import os
 import signal
@@ -86,7 +88,7 @@ def _join(address: str, project: Project | None) -> None:
 
 
 def _start_private() -> None:
-    """On a busy machine, Ray's processes can miss its fixed time limits."""
+    """Ray's processes can miss its fixed time limits, or find that a port has been taken meanwhile."""
     for attempt in range(1, _START_ATTEMPTS + 1):
         try:
             _try_private()
@@ -109,7 +111,18 @@ def _try_private() -> None:
     }
     if hasattr(signal, "pthread_sigmask"):  # so that workers outlast a whole job's SIGTERM, until it is saved
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    # A node whose agents choose their own ports gives them only 15 seconds for it, even on a busy machine.
+    metrics, listen, runtime_env, export = _free_ports(4)
+    if ray._private.utils.get_dashboard_dependency_error():
+        metrics = -1  # without ray[default] there is no such agent, and Ray would complain of its silence
+    with_ports = functools.partial(
+        ray._private.parameter.RayParams,
+        metrics_agent_port=metrics,
+        dashboard_agent_listen_port=listen,
+        runtime_env_agent_port=runtime_env,
+    )
     with (
+        mock.patch("ray._private.parameter.RayParams", with_ports),
         mock.patch.dict(os.environ, variables),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         # Even with no dashboard and no usage reports, this server asks three clouds' metadata services.
@@ -121,7 +134,14 @@ def _try_private() -> None:
             resources={"TPU": 0},  # or Ray may ask Google's metadata service about them
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
+            _metrics_export_port=export,
         )
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [server.getsockname()[1] for server in servers]
 
 
 def _init(address: str, **options: Any) -> None:

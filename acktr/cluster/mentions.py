@@ -1,6 +1,7 @@
 """The modules and paths that a piece of code or a model's file mentions. Nothing is run to find them."""
 
 import ast
+import contextlib
 import dis
 import html
 import io
@@ -59,7 +60,8 @@ def in_objects(*objects: Any) -> Mentions:
     reader = _ObjectReader()
     reader.pending.extend(objects)
     while reader.pending:
-        reader.dump(reader.pending.pop())
+        with contextlib.suppress(Exception):  # a suite's node makes it anew, and a crew reports it itself
+            reader.dump(reader.pending.pop())
     return reader.found
 
 

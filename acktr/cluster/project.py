@@ -107,10 +107,7 @@ def _mentions_of(works: Sequence[Work]) -> mentions.Mentions:
         (task.name, task._source, network, _import_paths(settings), _arguments(settings))
         for task, settings, network in works
     ]
-    try:
-        return mentions.in_objects(*parts)
-    except Exception as error:
-        raise InputError(f"The environment or the network cannot be sent to a worker: {error}.") from error
+    return mentions.in_objects(*(item for part in parts for item in part))
 
 
 def _module_folders(project: Path) -> list[Path]:
