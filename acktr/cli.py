@@ -1,7 +1,6 @@
 """The `acktr` command's arguments. The rest is imported when a command runs, so `--help` is quick."""
 
 import argparse
-import io
 import math
 import signal
 import sys
@@ -25,9 +24,6 @@ _SOURCE = ("path", "env", "network", "env_kwargs")
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 1 failed, 2 wrong input, 130 after SIGINT. SIGTERM exits with 143."""
     arguments = sys.argv[1:] if arguments is None else list(arguments)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a console's encoding may lack a letter of a name
-            stream.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _one_line(warnings.showwarning)

@@ -18,8 +18,9 @@ def say(text: str, stream: TextIO | None = None) -> None:
 
 
 def write(stream: TextIO, text: str) -> None:
+    encoding = getattr(stream, "encoding", None) or "utf-8"  # a console's may lack a letter of a name
     try:
-        print(text, end="", file=stream, flush=True)
+        print(text.encode(encoding, "backslashreplace").decode(encoding), end="", file=stream, flush=True)
     except OSError as error:
         # Else every later print would fail too: an environment's own, and Python's flush at exit.
         with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123

@@ -10,6 +10,8 @@ import toy_envs
 from run_helpers import FORMAT_1
 
 from acktr import ACKTR, config, relevance
+from acktr.bench import plan
+from acktr.bench.suites import SUITES
 from acktr.cli import main
 from acktr.common.task import Task
 from acktr.errors import InputError
@@ -140,3 +142,12 @@ def test_a_failed_evaluation_is_raised_even_if_the_callback_stops_the_run(monkey
     with pytest.raises(ZeroDivisionError):
         agent.learn(80, callback=lambda metrics: bool(seen.append(metrics)))
     assert len(seen) == 1
+
+
+def test_a_suite_refuses_a_setting_only_if_it_has_no_effect_in_any_run():
+    def resolve(*tasks):
+        return plan.resolve(plan.plan(SUITES["quick"], tasks, None, range(1), {"initial_log_std": [0]}))
+
+    assert len(resolve("CartPole-v1", "Pendulum-v1")) == 4
+    with pytest.raises(InputError, match="initial_log_std would have no effect"):
+        resolve("CartPole-v1")

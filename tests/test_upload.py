@@ -43,7 +43,7 @@ def write(files):
 
 def project_of(env="robot:make", network=None, **given):
     given = fitting.by_name(given | ({"network": network} if network else {}))
-    task = fitting.make_task(env, given, None)
+    task = fitting.make_task(env, given)
     return Project.of([Work(task, fitting.settings_for(task, None, given), network)])
 
 
@@ -173,7 +173,7 @@ class Mine(gym.envs.registration.load_env_creator("gymnasium.envs.classic_contro
         return open(MAP)
 
 open("notes.txt").close()
-task = fitting.make_task(Mine, {}, None)
+task = fitting.make_task(Mine, {})
 print(*Project.of([Work(task, fitting.settings_for(task, None, {}))]).files)
 """
     write({"script.py": script})

@@ -1,22 +1,16 @@
 """A suite's progress: a bar on a terminal, and plain lines anywhere else."""
 
 import datetime
-import sys
 import threading
 import time
 from collections.abc import Sequence
 from typing import Self
 
 from acktr.bench.plan import Run
+from acktr.output import say
 from acktr.runs.display import progress_bar
 
 _SECONDS_BETWEEN_LINES = 30
-
-
-def say(line: str) -> None:
-    """Prints it, with escapes for the characters that the output's encoding lacks."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(line.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 class Board:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from acktr.bench import plan, report, results
-from acktr.bench.board import Board, say
+from acktr.bench.board import Board
 from acktr.bench.ledger import Ledger
 from acktr.bench.local import Processes
 from acktr.bench.pool import Host, Pool
@@ -14,6 +14,7 @@ from acktr.cluster import require_ray
 from acktr.config import Settings
 from acktr.errors import InputError, TrainingError, require_range
 from acktr.files import destination, user_path
+from acktr.output import say
 
 
 def bench(

@@ -33,7 +33,8 @@ def carry_out(run: plan.Run, out: Path, report_steps: Callable[[int], None]) -> 
             folder.path, dataclasses.asdict(agent.settings), plan.resolve([run])[run.name]
         )
     else:
-        agent = ACKTR(run.task, **run.arguments)
+        given = run.arguments
+        agent = ACKTR._of_recipe(run.task, given.pop("preset"), None, given)
     report_steps(agent.steps)
     with contextlib.closing(agent):
         agent.learn(

@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from acktr.bench.board import say
 from acktr.errors import InputError
 from acktr.files import destination, replacing
+from acktr.output import say
 
 LEDGER = ".acktr-bench.sha256"
 # A folder that was written with no ledger is known by the form of its files.

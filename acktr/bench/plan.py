@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from acktr import config, fitting
+from acktr import config, fitting, relevance
 from acktr.bench.suites import DEFAULT, Suite
 from acktr.errors import InputError
 
@@ -100,12 +100,19 @@ def plan(
 def resolve(runs: Sequence[Run]) -> dict[str, config.Settings]:
     """Each run's settings, by its name. What is wrong with any is refused before the first starts."""
     found: dict[tuple[str, str, int], config.Settings] = {}
+    idle: dict[str, str] = {}
+    effective: set[str] = set()  # in any run; an ablation or a suite may have others where they are not
     for run in runs:
         if (run.task, run.recipe, run.steps) not in found:
             given = run.arguments
             preset = given.pop("preset")
             task = fitting.make_task(run.task, given)
-            found[run.task, run.recipe, run.steps] = fitting.settings_for(task, preset, config.checked(given))
+            settings = fitting.settings_for(task, preset, chosen := config.checked(given))
+            found[run.task, run.recipe, run.steps] = settings
+            idle |= fitting.idle_choices(task, preset, settings, chosen)
+            effective |= chosen.keys() - relevance.idle_settings(task, settings).keys()
+    for name in sorted(idle.keys() - effective):
+        raise InputError(idle[name])
     return {
         run.name: dataclasses.replace(found[run.task, run.recipe, run.steps], seed=run.seed) for run in runs
     }

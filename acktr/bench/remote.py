@@ -16,7 +16,6 @@ from ray.experimental import internal_kv
 
 from acktr import config, fitting
 from acktr.bench import job
-from acktr.bench.board import say
 from acktr.bench.plan import Run
 from acktr.bench.results import path_of
 from acktr.cluster import keep_to_own_resources
@@ -24,6 +23,7 @@ from acktr.cluster.connection import connect
 from acktr.cluster.project import Project, Work
 from acktr.errors import EXPECTED, InputError, TrainingError, describe, one_line
 from acktr.files import replacing
+from acktr.output import say
 from acktr.runs.folder import BEST, CONFIG, RunFolder
 from acktr.threads import Background
 

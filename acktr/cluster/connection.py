@@ -17,6 +17,7 @@ import ray
 
 from acktr.cluster.project import Project
 from acktr.errors import InputError, TrainingError, one_line
+from acktr.output import say
 from acktr.threads import Background
 
 _CONNECT_SECONDS = 5
@@ -77,7 +78,7 @@ def _join(address: str, project: Project | None) -> None:
     try:
         with tempfile.TemporaryDirectory(prefix="acktr-") as staging:
             if project and (project.files or project.left_out):
-                print(project.describe(address), file=sys.stderr)
+                say(project.describe(address), sys.stderr)
             _init(address, runtime_env=project.stage(Path(staging)) if project and project.files else None)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         ray.shutdown()
