@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from acktr.config import ADJUSTABLE, completed
+from acktr.config import ADJUSTABLE, SINCE_FORMAT_1
 from acktr.errors import InputError
 from acktr.runs import axes, records
 from acktr.runs.records import Record
@@ -174,4 +174,4 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML ({error}): fix it or move it away.") from None
     if "max_kl" not in written:
         return {}
-    return {key: list(v) if isinstance(v, tuple) else v for key, v in completed(written).items()}
+    return {key: list(v) if isinstance(v, tuple) else v for key, v in (SINCE_FORMAT_1 | written).items()}
