@@ -1,7 +1,6 @@
 """Joins the user's Ray cluster, or starts a private Ray that nothing outside this machine can reach."""
 
 import contextlib
-import functools
 import logging
 import os
 import signal
@@ -9,6 +8,7 @@ import socket
 import sys
 import tempfile
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -112,18 +112,10 @@ def _try_private() -> None:
     }
     if hasattr(signal, "pthread_sigmask"):  # so that workers outlast a whole job's SIGTERM, until it is saved
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    # A node whose agents choose their own ports gives them only 15 seconds for it, even on a busy machine.
-    metrics, listen, runtime_env, export = _free_ports(4)
-    if ray._private.utils.get_dashboard_dependency_error():
-        metrics = -1  # without ray[default] there is no such agent, and Ray would complain of its silence
-    with_ports = functools.partial(
-        ray._private.parameter.RayParams,
-        metrics_agent_port=metrics,
-        dashboard_agent_listen_port=listen,
-        runtime_env_agent_port=runtime_env,
-    )
     with (
-        mock.patch("ray._private.parameter.RayParams", with_ports),
+        mock.patch(
+            "ray._private.services.start_raylet", _with_agent_ports(ray._private.services.start_raylet)
+        ),
         mock.patch.dict(os.environ, variables),
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
         # Even with no dashboard and no usage reports, this server asks three clouds' metadata services.
@@ -135,8 +127,16 @@ def _try_private() -> None:
             resources={"TPU": 0},  # or Ray may ask Google's metadata service about them
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
-            _metrics_export_port=export,
         )
+
+
+def _with_agent_ports(start_raylet: Callable[..., Any]) -> Callable[..., Any]:
+    """A node whose agents choose their own ports gives them only 15 seconds, even on a busy machine."""
+    names = ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")
+    ports = {f"{name}_port": port for name, port in zip(names, _free_ports(len(names)), strict=True)}
+    if ray._private.utils.get_dashboard_dependency_error():
+        ports["metrics_agent_port"] = -1  # only ray[default] has it, and Ray would complain of its silence
+    return lambda *arguments, **options: start_raylet(*arguments, **options | ports)
 
 
 def _free_ports(count: int) -> list[int]:
