@@ -13,27 +13,40 @@ from typing import Any, Self
 import gymnasium as gym
 import numpy as np
 
-from acktr import config, evaluation, fitting
-from acktr.acting import Actor
-from acktr.budget import Stint, plan_stint
+from acktr.acting import evaluation
+from acktr.acting.actor import Actor
+from acktr.algorithm.interface import Trainer
 from acktr.common.episodes import Episode
 from acktr.common.randomness import GlobalRandomness, seed_global_generators
 from acktr.common.stopwatch import Stopwatch
 from acktr.common.task import EnvLike, Task
 from acktr.common.watch import Watch
+from acktr.config.budget import Stint, plan_stint
+from acktr.config.files import is_complete
+from acktr.config.fitting import (
+    by_name,
+    fit,
+    idle_choices,
+    make_task,
+    preset_for,
+    settings_for,
+    with_architecture,
+)
+from acktr.config.schedules import Stream, kl_bound, seeds
+from acktr.config.settings import ADJUSTABLE, Settings
+from acktr.config.values import checked_settings, files_in
 from acktr.errors import InputError, require_range
-from acktr.files import PathLike, user_path
-from acktr.output import say
 from acktr.runs import stable_baselines
 from acktr.runs.display import Display
 from acktr.runs.folder import Home, RunFolder
 from acktr.runs.keeper import keeping
 from acktr.runs.metrics import Metrics, Progress, Reporter
+from acktr.runs.restore import make_policy, reopen, show_as_trained, stored_task
 from acktr.runs.signals import Signals
 from acktr.runs.snapshot import Snapshot
-from acktr.schedules import Stream, kl_bound, seeds
+from acktr.runtime.files import PathLike, user_path
+from acktr.runtime.output import say
 from acktr.train import train
-from acktr.updates import Trainer
 
 __all__ = ["ACKTR", "Metrics"]
 
@@ -53,7 +66,7 @@ class ACKTR:
     def __init__(
         self, env: EnvLike, *, preset: str | None = None, init_from: PathLike | None = None, **settings: Any
     ) -> None:
-        self._begin(env, preset, init_from, settings, () if config.is_complete(settings) else settings)
+        self._begin(env, preset, init_from, settings, () if is_complete(settings) else settings)
 
     @classmethod
     def _of_recipe(
@@ -77,17 +90,17 @@ class ACKTR:
         settings: Mapping[str, Any],
         chosen: Collection[str],
     ) -> None:
-        given, arrays = fitting.by_name(settings), {}
+        given, arrays = by_name(settings), {}
         choices = {name: given[name] for name in chosen}
         if init_from is not None:
-            trained = _read(user_path(init_from), lambda: fitting.make_task(env, given))
-            given = fitting.with_architecture(given, trained.settings)
+            trained = _read(user_path(init_from), lambda: make_task(env, given))
+            given = with_architecture(given, trained.settings)
             arrays = {name: a for name, a in trained.arrays.items() if not name.startswith("optimizer/")}
-        task = fitting.make_task(env, given)
+        task = make_task(env, given)
         if init_from is not None:
-            fitting.show_as_trained(task, trained)
-        resolved = fitting.settings_for(task, preset, given)
-        for message in fitting.idle_choices(task, preset, resolved, choices, bool(arrays)).values():
+            show_as_trained(task, trained)
+        resolved = settings_for(task, preset, given)
+        for message in idle_choices(task, preset, resolved, choices, bool(arrays)).values():
             raise InputError(message)
         start = Snapshot(
             resolved,
@@ -97,8 +110,8 @@ class ACKTR:
             Progress(budget=given.get("steps", 0)),
             task.name,
             task.registration,
-            files=tuple(config.files_in(resolved.env_kwargs, ".")),
-            preset=fitting.preset_for(task, preset),
+            files=tuple(files_in(resolved.env_kwargs, ".")),
+            preset=preset_for(task, preset),
         )
         self._set_up(start, task, settings.get("network"))
 
@@ -112,18 +125,18 @@ class ACKTR:
             env, network: replace the stored ones, or supply those that had no import path.
             **settings: those in `acktr.config.ADJUSTABLE`, `env_kwargs` and `wrappers`.
         """
-        given = fitting.by_name(settings | ({} if network is None else {"network": network}))
-        for name in set(settings) - config.ADJUSTABLE - {"env_kwargs", "wrappers"}:
+        given = by_name(settings | ({} if network is None else {"network": network}))
+        for name in set(settings) - ADJUSTABLE - {"env_kwargs", "wrappers"}:
             raise InputError(
                 f"A loaded agent keeps its {name}. To change it, start a new run with init_from."
             )
         path, home = user_path(path), None
-        stored = _read(path, lambda: None if env is None else fitting.make_task(env, given))
+        stored = _read(path, lambda: None if env is None else make_task(env, given))
         if path.is_dir():
             home = Home(RunFolder(path.resolve()))
             home.note(stored)
             given = home.follow_edits({"env_kwargs", "wrappers"} if env else set()) | given
-        stored, task = fitting.reopen(stored, env, given)
+        stored, task = reopen(stored, env, given)
         agent = cls.__new__(cls)
         agent._set_up(stored, None, network)
         agent._home = home
@@ -148,7 +161,7 @@ class ACKTR:
 
     def _set_up(self, start: Snapshot, task: Task | None, network: Network | None) -> None:
         # Workers have devices of their own, perhaps on other machines.
-        self._policy = fitting.make_policy(
+        self._policy = make_policy(
             start, network, "cpu" if start.settings.workers > 1 else start.settings.device
         )
         self._stored = dataclasses.replace(start, arrays=start.named("optimizer/"), score=None)
@@ -168,7 +181,7 @@ class ACKTR:
         self._watch = Watch([])
 
     @property
-    def settings(self) -> config.Settings:
+    def settings(self) -> Settings:
         """`steps` is the run's total budget."""
         return self._settings
 
@@ -266,7 +279,7 @@ class ACKTR:
             steps = total - self._asked if self.steps < total else total
         elif steps == 0:
             return Stint(self._asked, total, budget)
-        return plan_stint(config.checked({"steps": steps})["steps"], self._asked, self.steps, total, budget)
+        return plan_stint(checked_settings({"steps": steps})["steps"], self._asked, self.steps, total, budget)
 
     def _pause(self, stint: Stint, failed: bool) -> None:
         """The episodes go on in the next call, unless the environments have failed or are used meanwhile."""
@@ -328,13 +341,13 @@ class ACKTR:
         max_steps: int | None = None,
     ) -> list[float]:
         """Shows episodes in a window, or records them to an `.mp4` or `.gif`. Returns their returns."""
-        from acktr import play
+        from acktr.acting import play
 
         require_range("episodes", episodes, 1)
         require_range("seed", seed, 0)
         require_range("max_steps", max_steps, 1)
         path = None if video is None else user_path(video)
-        play.prepare(path)
+        play.require_screen_or_encoder(path)
         actor = Actor(self._policy, None if deterministic else np.random.default_rng(seed))
         with GlobalRandomness().in_force():
             seed_global_generators(seed % 2**32)
@@ -342,7 +355,7 @@ class ACKTR:
 
     def export(self, path: PathLike) -> None:
         """Writes the deterministic policy: ONNX for a name that ends in `.onnx`, else a SavedModel folder."""
-        from acktr import export
+        from acktr.acting import export
 
         export.export(self._policy, user_path(path))
 
@@ -370,7 +383,7 @@ class ACKTR:
 
     def _require_task(self) -> Task:
         if self._task is None:
-            self._adopt(fitting.stored_task(dataclasses.replace(self._stored, settings=self._settings)))
+            self._adopt(stored_task(dataclasses.replace(self._stored, settings=self._settings)))
         assert self._task is not None
         return self._task
 
@@ -381,7 +394,7 @@ class ACKTR:
         possible = dataclasses.replace(settings, backend=backend)
         if task.fixed_count:
             possible = dataclasses.replace(possible, eval_every=0, workers=1)
-        self._task, self._settings = task, fitting.fit(task, possible, {})
+        self._task, self._settings = task, fit(task, possible, {})
 
     def _trainer_at(self, ray_address: str | None) -> Trainer:
         if self._trainer and ray_address == self._ray_address:
@@ -397,7 +410,7 @@ class ACKTR:
 
             self._trainer = Crew(self._policy, task, self._network, start, ray_address)
         else:
-            from acktr.trainer import LocalTrainer
+            from acktr.algorithm.local import LocalTrainer
 
             self._trainer = LocalTrainer(self._policy, task, self._settings, optimizers)
         self._stored, self._ray_address = dataclasses.replace(self._stored, arrays={}), ray_address
@@ -434,4 +447,8 @@ class ACKTR:
 def _read(path: Path, task: Callable[[], Task | None]) -> Snapshot:
     if path.is_dir():
         return RunFolder(path).newest()
-    return stable_baselines.read(path, task()) if stable_baselines.recognises(path) else Snapshot.read(path)
+    return (
+        stable_baselines.read_model(path, task())
+        if stable_baselines.recognises(path)
+        else Snapshot.read(path)
+    )

@@ -23,11 +23,12 @@ from acktr.curvature.observer import Batch, LastBatch, Observation, Observer
 from acktr.curvature.queue import Period
 from acktr.curvature.recipe import DEFAULT_MAX_FACTOR_SIZE, BlockChoice, Recipe
 from acktr.curvature.skips import DEFAULT_MAX_SKIPS, SkipWatch
-from acktr.curvature.tracing import GraphFunction, LossFunction
+from acktr.curvature.tracing import LossFunction
 from acktr.curvature.variables import PerVariable, Variables
 from acktr.errors import InputError, require_range
 from acktr.kfac_utils import Vectors, scale_all
-from acktr.team import ALONE, Team
+from acktr.runtime.graphs import GraphFunction
+from acktr.runtime.team import ALONE, Team
 
 __all__ = ["KfacOptimizer", "Proposal", "StepInfo"]
 

@@ -5,121 +5,34 @@ is the memory, [B, state_size], of the trunks' cells or of the `context`. Withou
 """
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from acktr import context
-from acktr.behaviour import Behaviour, Pass
-from acktr.calls import QuickFunction
 from acktr.common.actions import Actions
 from acktr.common.normalizers import RunningMoments, with_steady_constants
 from acktr.common.observations import Observations, Part
 from acktr.common.rewards import RewardUnits
-from acktr.config import Settings
+from acktr.config.settings import Settings
 from acktr.distributions import DiagGaussian, MultiCategorical
-from acktr.images import Brightness, Centred
-from acktr.networks import (
-    TENSORFLOW,
-    Activations,
-    KerasTrunk,
-    Layer,
-    Ops,
-    TrunkFunction,
-    Weights,
-    image_encoder,
-    numpy_ops,
-)
-from acktr.recurrent import Cell
-from acktr.runtime import HOST
-from acktr.team import ALONE, Team
+from acktr.nets import context
+from acktr.nets.behaviour import Behaviour, Pass
+from acktr.nets.images import Centred
+from acktr.nets.keras_trunk import TrunkFunction
+from acktr.nets.layers import TENSORFLOW, Activations, Affine, Ops, numpy_ops
+from acktr.nets.trunks import History, Inputs, Trunk
+from acktr.nets.weights import Weights
+from acktr.runtime.graphs import QuickFunction
+from acktr.runtime.loading import HOST
+from acktr.runtime.team import ALONE, Team
 
-__all__: list[str] = []
-
-Inputs = Sequence[Any]
 Normalizer = TypeVar("Normalizer", RunningMoments, RewardUnits)
 _LARGEST_UNIT = 1e12  # for a reward that grows for ever with an action
 _IMAGE_STRIDE = 20  # steps between the frames that the background is taken from
-
-
-class History(NamedTuple):
-    """What a recurrent policy needs besides its inputs, which then are sequences: [B, T, ...]."""
-
-    state: Any  # before the first step
-    starts: Any  # [B, T]: the step begins an episode
-
-
-class Trunk:
-    """Inputs → features: the user's Keras layers or any convolutions, then dense layers, then any cell."""
-
-    def __init__(
-        self,
-        weights: Weights,
-        role: str,
-        parts: Sequence[Part],
-        settings: Settings,
-        function: TrunkFunction | None,
-        centred: Mapping[str, Centred],
-        context_size: int,
-    ) -> None:
-        self._keras = KerasTrunk(weights, role, parts, function) if function else None
-        images = sum(bool(part.white) for part in parts)
-        self.encoders = {
-            index: image_encoder(
-                weights, f"{role}/{part.name}", centred.get(part.name) or Brightness(part), settings, images
-            )
-            for index, part in enumerate(parts)
-            if part.white and settings.network != "mlp" and not function
-        }
-        sizes = [self.encoders[i].size if i in self.encoders else part.size for i, part in enumerate(parts)]
-        hidden, activation = settings.hidden_sizes, settings.activation
-        if role == "critic":
-            hidden, activation = settings.critic_hidden_sizes, settings.critic_activation
-        widths = [self._keras.size if self._keras else sum(sizes) + context_size, *hidden]
-        shapes = enumerate(itertools.pairwise(widths))
-        self.layers = [Layer(weights, f"{role}/dense{i}", shape, activation) for i, shape in shapes]
-        self.size, self.state_size, self.cell = widths[-1], 0, None
-        if settings.recurrent != "none":
-            self.cell = Cell(weights, role, settings.recurrent, self.size, settings.recurrent_size)
-            self.size, self.state_size = self.cell.size, self.cell.state_size
-
-    def stepper(self, ops: Ops) -> Callable[[Inputs, Any, Activations], tuple[Any, Any]]:
-        """(inputs, state, activations to add to) → (features, the next state)."""
-        encode, advance = self._encoder(ops), self.cell.stepper(ops) if self.cell else None
-
-        def step(inputs: Inputs, state: Any, activations: Activations) -> tuple[Any, Any]:
-            if advance is None:
-                return encode(inputs, activations), state
-            state = advance(encode(inputs, activations), state)
-            return state[:, : self.size], state
-
-        return step
-
-    def features(self, inputs: Inputs, history: History | None, activations: Activations) -> tf.Tensor:
-        if not (self.cell and history):
-            return self._encoder(TENSORFLOW)(inputs, activations)
-        rows = self._encoder(TENSORFLOW)([tf.reshape(x, [-1, *x.shape[2:]]) for x in inputs], {})
-        return self.cell.unroll(tf.reshape(rows, [-1, history.starts.shape[1], rows.shape[-1]]), *history)
-
-    def _encoder(self, ops: Ops) -> Callable[[Inputs, Activations], Any]:
-        layers, encoders = [layer.dense(ops) for layer in self.layers], self.encoders
-
-        def encode(inputs: Inputs, activations: Activations) -> Any:
-            if self._keras:
-                inputs = [self._keras(inputs)]
-            elif encoders:
-                inputs = [encoders[i](x, activations) if i in encoders else x for i, x in enumerate(inputs)]
-            x = inputs[0] if len(inputs) == 1 else ops.concat(inputs, 1)
-            for layer in layers:
-                x = layer(x)
-            return x
-
-        return encode
 
 
 class ActorCritic:
@@ -167,10 +80,10 @@ class ActorCritic:
         self.state_size = (
             previous + 1 if previous else self.actor_trunk.state_size * (1 if self._shared else 2)
         )
-        self.policy_head = Layer(
+        self.policy_head = Affine(
             weights, "policy", (self.actor_trunk.size, actions.size), gain=settings.policy_gain
         )
-        self.value_head = Layer(weights, "value", (self.critic_trunk.size, 1), gain=1)
+        self.value_head = Affine(weights, "value", (self.critic_trunk.size, 1), gain=1)
         self.device, self.log_std = self.value_head.kernel.device, None
         if not actions.classes:
             shape = [actions.size]

@@ -8,28 +8,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from acktr.behaviour import Pass
 from acktr.common.episodes import Episode, EpisodeTracker, ages_after
 from acktr.common.returns import generalized_advantages
 from acktr.common.rewards import RewardNormalizer
 from acktr.common.stagger import Stagger
 from acktr.common.stopwatch import Stopwatch
-from acktr.common.vector import (
-    Environments,
-    Step,
-    checked,
-    require_finite,
-    require_in_space,
-)
-from acktr.config import Settings
+from acktr.common.vector import Environments, Step, checked_step, require_finite, require_in_space
+from acktr.config.schedules import critic_lambda
+from acktr.config.settings import Settings
 from acktr.errors import RunWarning
-from acktr.schedules import critic_lambda
-from acktr.team import ALONE, Team
+from acktr.nets.behaviour import Pass
+from acktr.runtime.team import ALONE, Team
 
 if TYPE_CHECKING:
     from acktr.policies import ActorCritic
-
-__all__: list[str] = []
 
 _REUSE_BYTES = 2**26  # of a rollout's observations. Its activations take about four times as much.
 _IN_STEP = (
@@ -176,7 +168,7 @@ class Runner:
             stopwatch.lap("acting")
             step = environments.step(decoded)
             stopwatch.lap("environments")
-            self._observations = checked(step).observations
+            self._observations = checked_step(step).observations
             self.steps_in_rollout += settings.num_envs
             if state.size:
                 self._state = np.where(step.starts[:, None], np.float32(0), seen.state)

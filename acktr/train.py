@@ -2,6 +2,7 @@
 
 import functools
 import math
+import runpy
 import sys
 import time
 from collections.abc import Callable
@@ -9,18 +10,16 @@ from collections.abc import Callable
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from acktr.algorithm.interface import Trainer, Update, UpdatePlan
 from acktr.common.episodes import Episode
 from acktr.common.returns import explained_variance
 from acktr.common.stopwatch import Stopwatch
 from acktr.common.vector import EnvironmentFault
-from acktr.config import Settings
+from acktr.config.schedules import discount, kl_bound, learning_rate, moving_average, rate_change
+from acktr.config.settings import Settings
 from acktr.errors import TrainingError
 from acktr.runs.metrics import Metrics, Progress
 from acktr.runs.signals import Signals
-from acktr.schedules import discount, kl_bound, learning_rate, moving_average, rate_change
-from acktr.updates import Order, Trainer, Update
-
-__all__: list[str] = []
 
 _MAX_SKIPS_IN_A_ROW = 10
 
@@ -50,7 +49,7 @@ def train(
             rate = learning_rate(settings, before) * progress.rate_factor
             lengths = (episode.length for episode in progress.episodes)
             gamma = discount(settings, progress.reward_mean, progress.reward_square, lengths)
-            order = Order(before, progress.updates, max_kl, rate, gamma, progress.usual_variance)
+            order = UpdatePlan(before, progress.updates, max_kl, rate, gamma, progress.usual_variance)
             update = trainer.update(order, stopwatch, signals.allowed)
             stopwatch.warmed_up()
 
@@ -89,7 +88,7 @@ def _count(progress: Progress, update: Update, rate_factor: float) -> None:
     progress.episodes += update.episodes
 
 
-def _metrics(progress: Progress, order: Order, update: Update) -> Metrics:
+def _metrics(progress: Progress, order: UpdatePlan, update: Update) -> Metrics:
     report, values, returns = update.report, update.values.astype(float), update.returns.astype(float)
     return Metrics(
         eplenmean=progress.mean("length"),
@@ -121,6 +120,5 @@ def _average_in(progress: Progress, update: Update) -> None:
 
 
 if __name__ == "__main__":
-    from acktr.cli import main
-
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.argv.insert(1, "train")
+    runpy.run_module("acktr", run_name="__main__")

@@ -5,7 +5,6 @@ Modules come from the working directory and the installed packages, never from a
 """
 
 import ast
-import gc
 import importlib
 import site
 import sys
@@ -97,16 +96,3 @@ def _search_working_directory() -> None:
 def _may_import(module: str) -> bool:
     names = module.split(".")
     return all(names) and "__main__" not in names and names[0] not in sys.stdlib_module_names
-
-
-def load_library(name: str) -> Any:
-    """Imports it without the collector, which would search its many lasting objects again and again."""
-    if name in sys.modules or not gc.isenabled() or gc.get_freeze_count():
-        return importlib.import_module(name)
-    gc.disable()
-    try:
-        return importlib.import_module(name)
-    finally:
-        gc.freeze()
-        gc.unfreeze()  # into the oldest generation, unsearched
-        gc.enable()

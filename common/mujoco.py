@@ -13,8 +13,8 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from acktr.common.cores import usable_cores
-from acktr.common.imports import load_library
 from acktr.common.vector import Environments, Step
+from acktr.runtime.loading import load_library
 
 _MODULES = {
     "Ant": "ant",

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from acktr.team import ALONE, Team
+from acktr.runtime.team import ALONE, Team
 
 LIMIT = 10.0  # standard deviations
 _LOWEST, _HIGHEST = np.array(-LIMIT), np.array(LIMIT)  # which NumPy need not convert at each step

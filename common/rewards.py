@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from acktr.common.normalizers import RunningMoments
-from acktr.team import ALONE, Team
+from acktr.runtime.team import ALONE, Team
 
 _LARGEST_VALUE = 10  # the mean return in units of the scale. A critic takes long to get further from zero.
 

@@ -16,11 +16,11 @@ from acktr.common.factory import Customisation
 from acktr.common.given import GivenEnvironments
 from acktr.common.legacy_vector import VecEnvAdapter, is_foreign
 from acktr.common.observations import Observations
+from acktr.common.processes import WorkerEnvironments, can_serve
 from acktr.common.randomness import GlobalRandomness
 from acktr.common.serial import SerialEnvironments
 from acktr.common.vector import Environments, Interface, environment_seeds
 from acktr.common.watch import Watch
-from acktr.common.workers import WorkerEnvironments, can_serve
 from acktr.errors import InputError, missing_extra
 
 EnvLike = str | gym.Env[Any, Any] | VectorEnv[Any, Any, Any] | Callable[..., Any]

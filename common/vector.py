@@ -95,7 +95,7 @@ def require_in_space(space: Observations, rows: np.ndarray, idle: np.ndarray | b
             raise EnvironmentFault(int(acted[stray[0]] % count), stray[1])
 
 
-def checked(step: Step) -> Step:
+def checked_step(step: Step) -> Step:
     require_finite("observation", step.observations)
     require_finite("reward", step.rewards)
     if step.final_observations is not step.observations:

@@ -4,7 +4,7 @@ import operator
 
 import numpy as np
 
-from acktr.team import ALONE, Team
+from acktr.runtime.team import ALONE, Team
 
 _SIGNIFICANCE = 4  # standard errors
 _FAR = 3  # deviations of the noise

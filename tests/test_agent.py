@@ -10,9 +10,9 @@ from run_helpers import FORMAT_1, column, stored_arrays
 
 import acktr
 from acktr import ACKTR
+from acktr.acting.evaluation import confidence_interval
 from acktr.common import mujoco
 from acktr.errors import InputError, RunWarning
-from acktr.evaluation import confidence_interval
 
 
 @pytest.fixture(scope="module")

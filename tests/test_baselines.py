@@ -16,12 +16,13 @@ import toy_envs
 from gymnasium import spaces
 from run_helpers import column
 
-from acktr import ACKTR, compat, config
+from acktr import ACKTR, compat
 from acktr.cli import main
 from acktr.compat.baselines import Model
+from acktr.config.schedules import learning_rate
+from acktr.config.settings import Settings
 from acktr.errors import InputError, RunWarning
 from acktr.runs import stable_baselines
-from acktr.schedules import learning_rate
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 SAVED = Path(__file__).parent / "data/stable_baselines"
@@ -164,7 +165,7 @@ def test_a_flag_that_cannot_be_honoured_is_refused_by_name(flags, message, capsy
     ],
 )
 def test_the_schedules_are_baselines(name, rates):
-    settings = config.Settings(steps=10, learning_rate=1, learning_rate_schedule=name)
+    settings = Settings(steps=10, learning_rate=1, learning_rate_schedule=name)
     assert [learning_rate(settings, steps) for steps in (2, 3, 8)] == pytest.approx(rates)
 
 
@@ -257,7 +258,7 @@ def test_an_imported_cnn_takes_the_environments_layout():
 def test_an_imported_atari_cnn_keeps_its_plain_inputs_and_relus():
     stored = ACKTR.load(SAVED / "cnn.zip")._stored
     game = types.SimpleNamespace(is_atari=True, observations=stored.observations, actions=stored.actions)
-    settings = stable_baselines.read(SAVED / "cnn.zip", game).settings
+    settings = stable_baselines.read_model(SAVED / "cnn.zip", game).settings
     assert (settings.clip_rewards, settings.center_images, settings.conv_leak) == (True, False, 0)
 
 

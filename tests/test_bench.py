@@ -179,7 +179,7 @@ def test_the_bootstrap_matches_the_normal_interval_and_the_iqm_drops_both_ends()
 def test_the_report_sets_our_scores_beside_the_like_published_ones():
     found = [result("Hopper-v4", score, seed) for seed, score in enumerate([1750, 3500, 5250])]
     found += [result("Hopper-v4", 350, preset="a2c"), result("Reacher-v4", -5), result("=1|<b>$x$", 4)]
-    text = report.write(Path(), found, {"=1|<b>$x$": 2}, {}).read_text()
+    text = report.write_report(Path(), found, {"=1|<b>$x$": 2}, {}).read_text()
     assert (
         "| 3 | 3,500 (1,750 to 5,250) | 7,000 (3,500 to 10,500) | 3,500 | 2,625 | 750,000 (2 of 3) |" in text
     )
@@ -200,7 +200,10 @@ def test_the_report_sets_our_scores_beside_the_like_published_ones():
 
 def test_no_published_score_stands_beside_another_task_or_budget():
     assert summary.summarise([result("Hopper-v4", 1, wrappers=["Pixels"])], {})[0].published == []
-    assert "None is known" in report.write(Path(), [result("Hopper-v4", 1, steps=500)], {}, {}).read_text()
+    assert (
+        "None is known"
+        in report.write_report(Path(), [result("Hopper-v4", 1, steps=500)], {}, {}).read_text()
+    )
 
 
 def test_a_recipe_names_its_budget_only_on_a_task_that_has_several():

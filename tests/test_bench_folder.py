@@ -121,11 +121,11 @@ def test_a_log_keeps_what_it_held_and_is_utf_8_in_any_locale(monkeypatch):
 def test_the_report_shows_text_as_it_was_typed(typed, stored):
     run = Run(f"robot:Caf{typed}-v0", "a2c", {"env_kwargs": {"name": f"{typed}日"}}, 10, 1)
     found = [dataclasses.replace(stored, run=run)]
-    report.write(Path(), found, {}, {"other": f"No {typed}."})
+    report.write_report(Path(), found, {}, {"other": f"No {typed}."})
     assert '| robot:Café-v0 | a2c env_kwargs={"name": "é日"} |' in Path("report.md").read_text("utf-8")
     assert "| No é. |" in Path("report.md").read_text("utf-8")
     assert '""é日""' in Path("scores.csv").read_text("utf-8")
-    [label] = figures.scores(summary.summarise(found, {})).legends[0].get_texts()
+    [label] = figures.score_figure(summary.summarise(found, {})).legends[0].get_texts()
     assert label.get_text() == 'a2c env_kwargs={"name": "é\\u65e5"}'
 
 

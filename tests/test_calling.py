@@ -14,9 +14,9 @@ from run_helpers import stored_arrays
 from test_runner import PLAIN, collect, runner_for
 
 from acktr import ACKTR
-from acktr.budget import plan_stint
 from acktr.common.factory import Customisation
 from acktr.common.task import Task
+from acktr.config.budget import plan_stint
 from acktr.errors import InputError, RunWarning
 
 pytestmark = pytest.mark.usefixtures("elsewhere")

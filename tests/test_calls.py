@@ -9,10 +9,10 @@ import tensorflow as tf
 import toy_envs
 from test_runner import collect, runner_for
 
-from acktr.calls import QuickFunction
-from acktr.learner import Learner
-from acktr.losses import Batch
-from acktr.threads import Background
+from acktr.algorithm.losses import Transitions
+from acktr.algorithm.on_policy import Learner
+from acktr.runtime.graphs import QuickFunction
+from acktr.runtime.threads import Background
 
 
 def test_nested_arguments_keep_their_places_through_new_shapes():
@@ -40,7 +40,7 @@ def test_the_gradient_from_the_rollouts_activations_is_the_same_and_convolves_no
     runner, policy = runner_for(toy_envs.Sides, "images", count=7, rollout_steps=24, hidden_sizes=[8])
     rollout = collect(runner)
     batch, learner = (
-        Batch.of(rollout, runner._settings, False),
+        Transitions.of(rollout, runner._settings, False),
         Learner(policy, runner._settings, False, 0, {}),
     )
     assert len(rollout.activations) == 24  # a chunk of 160 rows ends within a step

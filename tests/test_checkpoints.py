@@ -20,7 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from acktr import ACKTR
 from acktr.cli import main
 from acktr.common.task import Task
-from acktr.common.vector import EnvironmentFault, checked, environment_seeds
+from acktr.common.vector import EnvironmentFault, checked_step, environment_seeds
 from acktr.errors import InputError, TrainingError
 from acktr.runner import Runner
 from acktr.runs import archive
@@ -187,7 +187,7 @@ def test_a_failing_environment_is_named(backend, how, cause):
     environments = Task(lambda: toy_envs.Faulty(how)).open(backend, 4, seed, timeout=1)
     environments.reset()
     with pytest.raises(EnvironmentFault, match=f"Environment 3 failed. {cause}"):
-        checked(environments.step(np.zeros(4, int)))
+        checked_step(environments.step(np.zeros(4, int)))
     environments.close()
     assert not multiprocessing.active_children()
 
@@ -222,7 +222,7 @@ def test_foreign_damaged_oversized_and_newer_files_are_refused(run):
     Path("empty").touch()
     with Path("huge").open("wb") as file:
         file.truncate(2**32)
-    archive.write(run.checkpoint_path(9999), {"acktr_format": 99}, {})
+    archive.write_archive(run.checkpoint_path(9999), {"acktr_format": 99}, {})
     for name, bias in {"short": np.zeros(7), "nan": np.full(1, np.nan)}.items():
         dataclasses.replace(snapshot, arrays={**snapshot.arrays, "policy/bias": bias}).write(Path(name))
     dataclasses.replace(snapshot, settings=dataclasses.replace(snapshot.settings, network="os:abort")).write(

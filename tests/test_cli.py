@@ -15,8 +15,11 @@ import pytest
 from subprocesses import run_python
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from acktr import ACKTR, config
+from acktr import ACKTR
 from acktr.cli import main
+from acktr.config.files import read_config
+from acktr.config.presets import PRESETS
+from acktr.config.settings import FIELDS, Settings
 
 BASELINES_COLUMNS = (
     "eplenmean,eprewmean,explained_variance,fps,nupdates,"
@@ -58,7 +61,7 @@ def test_a_run_leaves_its_folder_and_can_be_evaluated(capsys):
         120,
         9,
     )
-    assert ACKTR(**config.read_config(run / "config.toml")).settings == ACKTR.load(run).settings
+    assert ACKTR(**read_config(run / "config.toml")).settings == ACKTR.load(run).settings
 
     assert main(["eval", str(run), "--episodes", "19", "--json"]) == 0
     scores = {"mean": 9, "std": 0, "episodes": 19, "returns": [9] * 19, "ci95": [9, 9]}
@@ -82,7 +85,7 @@ def test_flags_override_the_config_file_and_that_the_preset(monkeypatch):
         == 0
     )
     chosen = {"steps": 1_000_000, "gamma": 0.5, "seed": 2, "measure_kl": False, "hidden_sizes": (8, 4)}
-    assert seen == [config.Settings(**config.PRESETS["continuous"] | chosen | {"horizon_scale": 0})]
+    assert seen == [Settings(**PRESETS["continuous"] | chosen | {"horizon_scale": 0})]
 
 
 @pytest.mark.parametrize(
@@ -215,7 +218,7 @@ def test_help_and_wrong_input_load_no_tensorflow():
         assert "tensorflow" not in sys.modules
     """
     output = run_python(script)
-    assert all(f"--{name.replace('_', '-')}" in output for name in config.FIELDS)
+    assert all(f"--{name.replace('_', '-')}" in output for name in FIELDS)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux may lack a display")

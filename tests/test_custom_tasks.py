@@ -18,12 +18,14 @@ import tensorflow as tf
 import toy_envs
 from run_helpers import FORMAT_1
 
-from acktr import ACKTR, config
+from acktr import ACKTR
 from acktr.cli import main
 from acktr.common import mujoco
 from acktr.common.factory import Customisation
 from acktr.common.serial import mask_reader
 from acktr.common.task import Task
+from acktr.config.files import read_config
+from acktr.config.settings import UNNAMED_NETWORK
 from acktr.errors import CurvatureWarning, InputError
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -263,7 +265,7 @@ def test_a_function_without_an_import_path_is_passed_again():
     with pytest.raises(InputError, match="Pass it again, as network= or --network"):
         ACKTR.load("agent.zip")
     loaded = ACKTR.load("agent.zip", network=network)
-    assert loaded.settings.network == config.UNNAMED_NETWORK
+    assert loaded.settings.network == UNNAMED_NETWORK
     for other in (loaded, ACKTR(toy_envs.Camera, network=network)):  # the seed decides Keras's weights too
         np.testing.assert_equal(other._policy.arrays(), agent._policy.arrays())
     assert loaded.predict(observation) in toy_envs.Camera.action_space
@@ -287,7 +289,7 @@ def test_arguments_and_wrappers_come_back_as_they_were_given():
     arguments = {"map_name": None, "desc": ("SF", "FG"), "is_slippery": False}
     agent = ACKTR("FrozenLake-v1", env_kwargs=arguments, wrappers=["RecordEpisodeStatistics"], frame_stack=2)
     agent.learn(0, out="run")
-    for loaded in (ACKTR.load("run"), ACKTR(**config.read_config(Path("run/config.toml")))):
+    for loaded in (ACKTR.load("run"), ACKTR(**read_config(Path("run/config.toml")))):
         assert loaded.make_env().unwrapped.spec.kwargs == arguments
     changed = ACKTR.load("run", env_kwargs={"is_slippery": True})
     assert changed.make_env().unwrapped.spec.kwargs == arguments | {"is_slippery": True}

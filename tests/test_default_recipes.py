@@ -9,13 +9,15 @@ import tensorflow as tf
 import toy_envs
 from test_runner import PLAIN, collect, runner_for
 
-from acktr import ACKTR, config
+from acktr import ACKTR
+from acktr.algorithm.interface import UpdatePlan
+from acktr.algorithm.losses import Losses, Transitions
+from acktr.algorithm.on_policy import Learner
 from acktr.cli import main
 from acktr.common.stopwatch import Stopwatch
-from acktr.learner import Learner
-from acktr.losses import Batch, Losses
-from acktr.schedules import critic_lambda, discount, kl_bound, kl_share, moving_average
-from acktr.updates import Order
+from acktr.config.files import read_config
+from acktr.config.presets import resolve_preset
+from acktr.config.schedules import critic_lambda, discount, kl_bound, kl_share, moving_average
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 
@@ -51,13 +53,13 @@ def test_staggering_leaves_alone_what_ends_by_itself():
     ],
 )
 def test_the_horizon_grows_where_rewards_cancel_but_not_past_an_episode(mean, deviation, lengths, horizon):
-    gamma = discount(config.resolve("continuous", {}), mean, mean**2 + deviation**2, lengths)
+    gamma = discount(resolve_preset("continuous", {}), mean, mean**2 + deviation**2, lengths)
     assert 1 / (1 - gamma) == pytest.approx(horizon)
 
 
 @pytest.mark.parametrize(("given", "gamma", "reach"), [(0.99, 0.99, 5), (0.99, 0.999, 50), (1, 1, 5)])
 def test_the_critics_targets_reach_further_with_the_horizon(given, gamma, reach):
-    assert 1 / (1 - critic_lambda(config.resolve("continuous", {"gamma": given}), gamma)) == pytest.approx(
+    assert 1 / (1 - critic_lambda(resolve_preset("continuous", {"gamma": given}), gamma)) == pytest.approx(
         reach
     )
 
@@ -76,7 +78,7 @@ def test_few_actions_get_a_smaller_bound(actions, steps, bound):
     ("budget", "step", "share"), [(7e4, 35e3, 0.5), (1e6, 35e4, 0.5), (1e7, 35e4, 0.5), (1e7, 1e6, 0.1)]
 )
 def test_on_atari_the_bound_falls_as_fast_in_a_long_run(budget, step, share):
-    settings = config.resolve("atari", {"steps": budget})
+    settings = resolve_preset("atari", {"steps": budget})
     assert kl_bound(settings, step, 0) == pytest.approx(share * settings.max_kl)
 
 
@@ -99,7 +101,7 @@ def test_the_critic_learns_the_value_under_the_raised_discount():
 
 
 def test_a_given_gamma_or_max_kl_is_taken_as_it_stands():
-    own, given = (config.resolve("continuous", v) for v in ({}, {"gamma": 0.9, "max_kl": 0.01}))
+    own, given = (resolve_preset("continuous", v) for v in ({}, {"gamma": 0.9, "max_kl": 0.01}))
     assert own.horizon_scale and own.usual_kl_share and own.max_kl_per_action
     assert (given.horizon_scale, given.usual_kl_share, given.max_kl_per_action) == (0, 0, 0)
 
@@ -112,26 +114,26 @@ def test_a_flag_is_taken_as_it_stands_over_a_config_file():
         )
         == 0
     )
-    written = config.read_config(Path("run/config.toml"))
+    written = read_config(Path("run/config.toml"))
     assert (written["horizon_scale"], written["usual_kl_share"]) == (0, 0.5)
 
 
 def test_the_presets_critic_is_for_its_own_network():
-    assert config.resolve("continuous", {"network": "mlp"}).critic_hidden_sizes == (128, 128)
-    assert config.resolve("continuous", {"network": "mine:trunk"}).critic_hidden_sizes == ()
+    assert resolve_preset("continuous", {"network": "mlp"}).critic_hidden_sizes == (128, 128)
+    assert resolve_preset("continuous", {"network": "mine:trunk"}).critic_hidden_sizes == ()
 
 
 @pytest.mark.parametrize(("times_usual", "share"), [(0.2, 0.05), (2, 0.5), (100, 1)])
 def test_a_batchs_kl_follows_the_variance_of_its_advantages_up_to_the_bound(times_usual, share):
     runner, policy = runner_for(toy_envs.Echo, "continuous", count=8, critic_first=False)
     rollout = collect(runner)
-    order = Order(0, 0, 0.02, 10, 0.99, float(rollout.advantages.var()) / times_usual)
+    order = UpdatePlan(0, 0, 0.02, 10, 0.99, float(rollout.advantages.var()) / times_usual)
     report = Learner(policy, runner._settings, False, 0, {}).update(rollout, order, Stopwatch())
     assert report.kl == pytest.approx(0.02 * share, rel=0.1)
 
 
 def test_a_solved_task_gets_small_steps_however_usual_its_variance():
-    normalised, raw = (config.resolve("continuous", {"normalize_rewards": on}) for on in (True, False))
+    normalised, raw = (resolve_preset("continuous", {"normalize_rewards": on}) for on in (True, False))
     assert kl_share(normalised, 1e-5, 1e-5) == pytest.approx(0.25 / 11)
     assert kl_share(raw, 1e-5, 1e-5) == pytest.approx(0.25)  # their unit is unknown
 
@@ -150,9 +152,9 @@ def test_the_actor_can_learn_from_the_critic_after_its_fit(options):
     rollout = collect(runner)
     np.testing.assert_allclose(rollout.reassess(), rollout.advantages, atol=1e-5)
     report = Learner(policy, runner._settings, False, 0, {}).update(
-        rollout, Order(0, 0, 1e-9, 10, 0.99, 0), Stopwatch()
+        rollout, UpdatePlan(0, 0, 1e-9, 10, 0.99, 0), Stopwatch()
     )
-    batch = Batch.of(rollout, runner._settings, False)
+    batch = Transitions.of(rollout, runner._settings, False)
     errors = batch.returns - policy.heads(batch.inputs, batch.history)[1][..., 0]  # an episode is one step
     assert report.advantage_variance == pytest.approx(np.var(errors), rel=1e-3)
     assert report.advantage_variance != pytest.approx(rollout.advantages.var(), rel=0.02)
@@ -163,7 +165,7 @@ def test_only_a_mean_beyond_a_bound_is_penalised():
         action_space = gym.spaces.Box(np.float32([0, 0, 0]), np.float32([5, 5, np.inf]))
 
     runner, policy = runner_for(Three, "continuous", rollout_steps=2, overshoot_coef=0.5)
-    batch = Batch.of(collect(runner), runner._settings, False).with_advantages(np.zeros(2, np.float32))
+    batch = Transitions.of(collect(runner), runner._settings, False).with_advantages(np.zeros(2, np.float32))
     loss = Losses(policy, runner._settings).actor(batch, tf.constant([[-3.0, 0.9, 7], [1.5, 2, -7]])).loss
     assert loss.numpy() == pytest.approx(0.5 * (4 + 0.25 + 1) / 2)
 
@@ -192,7 +194,7 @@ def test_a_leak_lets_the_gradient_through_a_silent_convolution(leak):
     bias = policy.variables["actor/observation/conv1/bias"]
     bias.assign(bias - 20)
     rollout = collect(runner)
-    batch = Batch.of(rollout, runner._settings, False)
+    batch = Transitions.of(rollout, runner._settings, False)
     actor = Learner(policy, runner._settings, False, 0, {})._actor
     recalled, computed = (tf.function(actor.gradients)(batch, kept)[0] for kept in (rollout.activations, ()))
     assert rollout.activations
@@ -207,7 +209,7 @@ def test_a_layers_rate_multiplies_its_step():
         runner, policy = runner_for(toy_envs.Sides, "images", count=4, **options, **rates)
         rollout, before = collect(runner), policy.arrays()
         learner = Learner(policy, runner._settings, False, 0, {})
-        learner.update(rollout, Order(0, 0, 1e9, 0.01, 0.99, 0), Stopwatch())
+        learner.update(rollout, UpdatePlan(0, 0, 1e9, 0.01, 0.99, 0), Stopwatch())
         return [np.abs(v - before[name]).max() for name, v in policy.variables.items() if "kernel" in name]
 
     ratios = np.divide(steps(conv_rate=2, head_rate=5), steps())

@@ -7,9 +7,10 @@ import pytest
 import tensorflow as tf
 import toy_envs
 
-from acktr import ACKTR, cli, runtime
-from acktr.calls import QuickFunction
+from acktr import ACKTR, cli
 from acktr.kfac_utils import _may_use_tf32
+from acktr.runtime import loading
+from acktr.runtime.graphs import QuickFunction
 
 OTHER = "/job:localhost/replica:0/task:0/device:CPU:1"
 needs_no_gpu = pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="there is a GPU")
@@ -52,7 +53,7 @@ def test_learning_stays_on_the_device_and_frames_cross_once_as_bytes(gpu, monkey
 
 def test_auto_leaves_an_mlp_on_the_cpu(gpu):
     asked = [("auto", True), ("cpu", False), ("auto", False), ("gpu", True)]
-    assert [runtime.choose_device(*case) == OTHER for case in asked] == [False, False, True, True]
+    assert [loading.choose_device(*case) == OTHER for case in asked] == [False, False, True, True]
 
 
 def test_an_agent_from_a_gpu_opens_without_one(gpu, monkeypatch, tmp_path):

@@ -208,6 +208,6 @@ def test_workers_end_when_their_environments_are_dropped():
 def test_workers_are_chosen_for_a_slow_simulator_where_that_is_allowed(
     env, count, cores, chosen, monkeypatch
 ):
-    monkeypatch.setattr("acktr.common.workers.usable_cores", lambda: cores)
+    monkeypatch.setattr("acktr.common.processes.usable_cores", lambda: cores)
     assert Task(env).choose_backend("auto", count) == chosen
     assert Task(env).choose_backend("serial", count) == "serial"

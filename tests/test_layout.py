@@ -1,6 +1,8 @@
-"""Imports point down the layers, never up."""
+"""The layout's rules: imports point down, the maths needs no framework, and a name means one thing."""
 
 import ast
+import collections
+import graphlib
 import re
 from pathlib import Path
 
@@ -10,63 +12,96 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["__init__", "__main__"],
     ["cli"],
-    ["commands"],
     ["compat", "bench"],
     ["agent"],
     ["cluster"],
-    ["train", "trainer", "evaluation", "play", "export", "fitting"],
-    ["relevance", "budget"],
-    ["acting"],
+    ["train"],
+    ["acting", "plotting"],
     ["runs"],
-    ["learner"],
-    ["trainable"],
-    ["losses", "paper_block", "updates"],
+    ["algorithm"],
     ["runner"],
     ["policies"],
-    ["recurrent", "context", "behaviour"],
-    ["networks"],
-    ["images", "schedules"],
-    ["config", "runtime", "calls", "wrappers"],
-    ["presets"],
+    ["nets"],
+    ["config"],
+    ["wrappers"],
+    ["common"],
     ["kfac"],
     ["curvature"],
     ["distributions"],
     ["kfac_utils"],
-    ["common"],
-    ["files", "output"],
-    ["errors", "threads", "team"],
+    ["arrays"],
+    ["runtime"],
+    ["errors"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
-OPTIMIZER = {"kfac", "curvature", "distributions", "kfac_utils"}
-SOURCES = sorted({path.resolve() for folder in ("acktr", "common") for path in (ROOT / folder).rglob("*.py")})
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("acktr."): path
+    for path in sorted({p.resolve() for folder in ("acktr", "common") for p in (ROOT / folder).rglob("*.py")})
+}
 
 
-def imports(path):
-    """Every imported name, but for those under a main guard."""
-    statements = [
-        s for s in ast.parse(path.read_text()).body if "__name__ == '__main__'" not in ast.unparse(s)
-    ]
-    for node in ast.walk(ast.Module(statements, [])):
+def imports(module):
+    """Every imported name, wherever the import stands."""
+    for node in ast.walk(ast.parse(SOURCES[module].read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(ROOT)))
-def test_imports_point_down(path):
-    parts = path.relative_to(ROOT).with_suffix("").parts
-    own, names = parts[1] if parts[0] == "acktr" else "common", [name.split(".") for name in imports(path)]
-    inside, outside = {n[1] for n in names if n[0] == "acktr"} - {own}, {n[0] for n in names}
-    assert all(DEPTH[other] > DEPTH[own] for other in inside), inside
-    if own in OPTIMIZER:
-        assert not ({"gymnasium", "envpool", "ale_py"} & outside or "common" in inside)
-    if own == "common":
-        assert not {"tensorflow", "keras"} & outside
+def own_imports(module):
+    """The modules of ours that it imports."""
+    for name in imports(module):
+        if name.startswith("acktr."):
+            name = name.removeprefix("acktr.")
+            parent = name.rpartition(".")[0]
+            places = (name, f"{name}.__init__", parent, f"{parent}.__init__", "__init__")
+            yield next(place for place in places if place in SOURCES)
+
+
+def libraries(module):
+    return {name.partition(".")[0] for name in imports(module)}
+
+
+def top(module):
+    return module.partition(".")[0]
+
+
+@pytest.mark.parametrize("module", SOURCES)
+def test_imports_point_down(module):
+    assert not [other for other in own_imports(module) if DEPTH[top(other)] < DEPTH[top(module)]]
+    if DEPTH[top(module)] >= DEPTH["kfac"]:
+        assert not {"gymnasium", "envpool", "ale_py"} & libraries(module)
+    if top(module) == "common":
+        assert not {"tensorflow", "keras"} & libraries(module)
+        assert {*map(top, own_imports(module))} <= {"common", "runtime", "errors"}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    order = graphlib.TopologicalSorter({module: set(own_imports(module)) for module in SOURCES})
+    assert len(list(order.static_order())) == len(SOURCES)
+
+
+def test_the_top_level_is_small():
+    assert len([module for module in SOURCES if "." not in module]) <= 15
+
+
+def test_no_two_public_things_share_a_name():
+    homes = collections.defaultdict(list)
+    for module, path in SOURCES.items():
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                homes[node.name].append(module)
+            elif isinstance(node, ast.Assign | ast.AnnAssign) and "TypeVar(" not in ast.unparse(node):
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                for name in re.findall(r"\w+", " ".join(map(ast.unparse, targets))):
+                    homes[name].append(module)
+    shared = {name: places for name, places in homes.items() if len(set(places)) > 1 and name[0] != "_"}
+    assert shared == {"KfacOptimizer": ["compat.kfac", "kfac"]}  # OpenAI baselines' name for its own
 
 
 def test_the_api_page_has_every_public_name():
     page = (ROOT / "docs/api.md").read_text()
-    lists = [re.search(r"^__all__ = (\[.*?\])", path.read_text(), re.M | re.S) for path in SOURCES]
+    lists = [re.search(r"^__all__ = (\[.*?\])", path.read_text(), re.M | re.S) for path in SOURCES.values()]
     names = {name for found in lists if found for name in ast.literal_eval(found[1])}
     assert "ACKTR" in names and not {name for name in names if not re.search(f"`{name}[`(]", page)}

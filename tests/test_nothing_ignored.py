@@ -9,11 +9,15 @@ import tomli_w
 import toy_envs
 from run_helpers import FORMAT_1
 
-from acktr import ACKTR, config, relevance
+from acktr import ACKTR
 from acktr.bench import plan
 from acktr.bench.suites import SUITES
 from acktr.cli import main
 from acktr.common.task import Task
+from acktr.config.files import read_config
+from acktr.config.presets import PRESETS, resolve_preset
+from acktr.config.relevance import idle_settings
+from acktr.config.settings import FIELDS, Settings
 from acktr.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
@@ -34,11 +38,11 @@ def settings_of(monkeypatch):
 
 
 def test_a_long_config_file_keeps_its_preset(settings_of):
-    own = set(config.PRESETS["continuous"]) | {"critic_hidden_sizes"}
-    repeated = {k: v for k, v in dataclasses.asdict(config.Settings()).items() if k not in own}
+    own = set(PRESETS["continuous"]) | {"critic_hidden_sizes"}
+    repeated = {k: v for k, v in dataclasses.asdict(Settings()).items() if k not in own}
     Path("long.toml").write_text(tomli_w.dumps(repeated))
-    assert len(repeated) > len(config.FIELDS) * 0.8
-    assert settings_of("Pendulum-v1 --config long.toml") == config.resolve("continuous", {})
+    assert len(repeated) > len(FIELDS) * 0.8
+    assert settings_of("Pendulum-v1 --config long.toml") == resolve_preset("continuous", {})
 
 
 def test_a_runs_config_file_has_a_format_and_repeats_the_run(capsys, settings_of):
@@ -57,7 +61,7 @@ def test_a_runs_config_file_has_a_format_and_repeats_the_run(capsys, settings_of
 
 
 def test_typing_the_defaults_changes_nothing(settings_of):
-    assert settings_of("Pendulum-v1 --gamma 0.99 --max-kl 0.16") == config.resolve("continuous", {})
+    assert settings_of("Pendulum-v1 --gamma 0.99 --max-kl 0.16") == resolve_preset("continuous", {})
 
 
 @pytest.mark.parametrize(
@@ -89,8 +93,8 @@ def test_a_setting_without_effect_is_refused(arguments, message, capsys):
     "options", [{"optimizer": "adam"}, {"shared_trunk": True, "curvature": "none"}], ids=str
 )
 def test_what_is_called_idle_really_changes_nothing(options):
-    base = dataclasses.asdict(config.resolve("discrete", {"num_envs": 2, "rollout_steps": 8, **options}))
-    idle = relevance.idle_settings(Task("CartPole-v1"), config.Settings(**base))
+    base = dataclasses.asdict(resolve_preset("discrete", {"num_envs": 2, "rollout_steps": 8, **options}))
+    idle = idle_settings(Task("CartPole-v1"), Settings(**base))
     changed = {
         name: not value
         if isinstance(value, bool)
@@ -130,7 +134,7 @@ def test_an_edit_that_a_resume_can_follow_holds_in_python_too():
     path = shutil.copytree(FORMAT_1 / "run", Path("run")) / "config.toml"
     path.write_text(path.read_text().replace("log_interval = 1", "log_interval = 7"))
     agent = ACKTR.load("run").learn(0, out="run")
-    assert config.read_config(path)["log_interval"] == agent.settings.log_interval == 7
+    assert read_config(path)["log_interval"] == agent.settings.log_interval == 7
     path.write_text(path.read_text().replace("log_interval = 7", "log_interval = 8"))
     with pytest.raises(InputError, match="Load the run again"):
         agent.learn(0, out="run")
@@ -145,9 +149,11 @@ def test_a_failed_evaluation_is_raised_even_if_the_callback_stops_the_run(monkey
 
 
 def test_a_suite_refuses_a_setting_only_if_it_has_no_effect_in_any_run():
-    def resolve(*tasks):
-        return plan.resolve(plan.plan(SUITES["quick"], tasks, None, range(1), {"initial_log_std": [0]}))
+    def resolve_preset(*tasks):
+        return plan.settings_by_run(
+            plan.plan(SUITES["quick"], tasks, None, range(1), {"initial_log_std": [0]})
+        )
 
-    assert len(resolve("CartPole-v1", "Pendulum-v1")) == 4
+    assert len(resolve_preset("CartPole-v1", "Pendulum-v1")) == 4
     with pytest.raises(InputError, match="initial_log_std would have no effect"):
-        resolve("CartPole-v1")
+        resolve_preset("CartPole-v1")

@@ -14,11 +14,12 @@ import toy_envs
 from run_helpers import FORMAT_1, column
 from subprocesses import run_python
 
-from acktr import ACKTR, files
+from acktr import ACKTR
 from acktr.cli import main
 from acktr.errors import InputError
 from acktr.runs.folder import RunFolder
 from acktr.runs.signals import Signals
+from acktr.runtime import files
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 TINY = {"num_envs": 2, "rollout_steps": 4}

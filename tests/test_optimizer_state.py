@@ -8,8 +8,8 @@ from keras import layers
 from kfac_helpers import flat, gradients
 
 from acktr import KfacOptimizer
+from acktr.algorithm.minimizers import FirstOrder
 from acktr.distributions import Categorical, Gaussian
-from acktr.trainable import FirstOrder
 
 pytestmark = pytest.mark.filterwarnings("ignore::acktr.errors.RunWarning")  # of the steps that are skipped
 

@@ -12,12 +12,12 @@ from matplotlib.figure import Figure
 from spreadsheet import resaved
 
 from acktr.common.episodes import Episode
-from acktr.config import Settings
+from acktr.config.settings import Settings
 from acktr.errors import InputError
-from acktr.runs.curves import MAX_FILE_MIB, read_groups
+from acktr.plotting.curves import MAX_FILE_MIB, read_groups
+from acktr.plotting.plots import diagnostics_figure, learning_figure, plot
 from acktr.runs.logs import Logs
 from acktr.runs.metrics import Metrics, Progress
-from acktr.runs.plots import diagnostics_figure, learning_figure, plot
 
 PROGRESS = """eprewmean,total_timesteps,kl,max_kl,policy_entropy,explained_variance,time,scale,eval_return
 nan,100,0.02,0.03,1.5,-9,10,0.5,nan

@@ -9,14 +9,17 @@ import toy_envs
 from run_helpers import column
 from test_runner import PLAIN, collect, counter_rollout, runner_for
 
-from acktr import ACKTR, config, fitting
+from acktr import ACKTR
+from acktr.algorithm.interface import UpdatePlan
+from acktr.algorithm.minimizers import FirstOrder
+from acktr.algorithm.on_policy import Learner
 from acktr.cli import main
 from acktr.common.stopwatch import Stopwatch
 from acktr.common.task import Task
-from acktr.learner import Learner
-from acktr.schedules import rate_change
-from acktr.trainable import FirstOrder
-from acktr.updates import Order
+from acktr.config.fitting import make_task, settings_for
+from acktr.config.presets import resolve_preset
+from acktr.config.schedules import rate_change
+from acktr.config.settings import Settings
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 
@@ -68,7 +71,7 @@ def test_the_papers_recipe_takes_the_steps_of_the_2017_code(reward_scale):
         velocity = 0.9 * velocity + clips[-1] * u
         expected -= 0.001 * (1 - 0.9) * velocity
     report = Learner(policy, runner._settings, False, 0, {}).update(
-        rollout, Order(0, 0, 0.005, 0.03, 0.99, 0), Stopwatch()
+        rollout, UpdatePlan(0, 0, 0.005, 0.03, 0.99, 0), Stopwatch()
     )
     assert (min(clips) < 1) == (reward_scale > 1)
     np.testing.assert_allclose(weights() - start, expected - start, rtol=0.01, atol=1e-6)
@@ -92,10 +95,10 @@ def test_the_papers_recipe_takes_the_steps_of_the_2017_code(reward_scale):
     ],
 )
 def test_the_rate_adapts_to_the_measured_kl(rate, kl, following):
-    assert rate * rate_change(config.resolve("paper-mujoco", {}), rate, kl) == pytest.approx(
+    assert rate * rate_change(resolve_preset("paper-mujoco", {}), rate, kl) == pytest.approx(
         following, rel=1e-9, abs=0
     )
-    assert rate_change(config.Settings(), rate, kl) == 1
+    assert rate_change(Settings(), rate, kl) == 1
 
 
 def test_the_papers_recipe_learns_from_batches_of_any_size_and_resumes_its_rate():
@@ -145,7 +148,7 @@ def test_a_first_order_critic_fits_the_returns():
 
 
 def test_a2c_follows_the_kind_of_task_also_on_resuming():
-    games = fitting.settings_for(Task("PongNoFrameskip-v4"), "a2c", {})
+    games = settings_for(Task("PongNoFrameskip-v4"), "a2c", {})
     assert (games.network, games.clip_rewards, games.optimizer) == ("cnn", True, "rmsprop")
     command = "train toy_envs:Sides --preset a2c --num-envs 4 --hidden-sizes 8 --resume --out run --steps"
     for steps in ("80", "160"):
@@ -156,7 +159,7 @@ def test_a2c_follows_the_kind_of_task_also_on_resuming():
 
 @pytest.mark.skipif(not ctypes.util.find_library("EGL"), reason="needs libegl1 and libgl1-mesa-dri")
 def test_each_robot_sees_its_own_pixels():
-    task = fitting.make_task("Reacher-v4", {"wrappers": ["acktr.wrappers:Pixels"]}, None)
+    task = make_task("Reacher-v4", {"wrappers": ["acktr.wrappers:Pixels"]}, None)
     with task.make_env() as first, task.make_env() as second:
         images = [env.reset(seed=seed)[0] for env, seed in [(first, 0), (second, 1), (first, 1), (second, 0)]]
     assert images[0].shape == (42, 42, 3)

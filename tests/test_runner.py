@@ -10,24 +10,26 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toy_envs import Counter, Recall, vector_of
 
-from acktr import config
+from acktr.algorithm.losses import Transitions
+from acktr.algorithm.on_policy import Learner
 from acktr.common import stopwatch
 from acktr.common.normalizers import RunningMoments
 from acktr.common.returns import generalized_advantages
 from acktr.common.rewards import RewardNormalizer, RewardUnits
 from acktr.common.stopwatch import Stopwatch
 from acktr.common.task import Task
-from acktr.learner import Learner
-from acktr.losses import Batch
-from acktr.networks import Weights
-from acktr.policies import ActorCritic, History
+from acktr.config.presets import resolve_preset
+from acktr.config.settings import NETWORKS
+from acktr.nets.trunks import History
+from acktr.nets.weights import Weights
+from acktr.policies import ActorCritic
 from acktr.runner import Runner
 
 PLAIN = {"gamma": 0.5, "gae_lambda": 1, "normalize_observations": False, "normalize_rewards": False}
 
 
 def runner_for(env, preset="discrete", count=1, backend="auto", **overrides):
-    task, settings = Task(env), config.resolve(preset, {"num_envs": count, **overrides})
+    task, settings = Task(env), resolve_preset(preset, {"num_envs": count, **overrides})
     policy = ActorCritic(task.observations, task.actions, settings, Weights(np.random.default_rng(0)))
     environments = task.open(backend, count, np.random.SeedSequence(0))
     return Runner(environments, policy, settings, task.time_limit), policy
@@ -151,14 +153,14 @@ def test_the_stopwatch_shares_out_all_the_time(monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [*({"network": name} for name in config.NETWORKS), {"recurrent": "lstm"}, {"recurrent": "gru"}],
+    [*({"network": name} for name in NETWORKS), {"recurrent": "lstm"}, {"recurrent": "gru"}],
     ids=str,
 )
 def test_the_layers_found_in_a_built_in_network_reproduce_its_gradient(options):
     options = {"rollout_steps": 3, "shared_trunk": True, "hidden_sizes": [4], **options}
     runner, policy = runner_for(lambda: Recall((16, 16)), **options)
     learner = Learner(policy, runner._settings, False, 0, {})
-    batch = Batch.of(collect(runner), runner._settings, False)
+    batch = Transitions.of(collect(runner), runner._settings, False)
     observer = learner._actor.optimizer._observer
     observer._checks = True
     observer.check((batch,))

@@ -10,9 +10,11 @@ from gymnasium.vector.utils import batch_space, iterate
 from acktr.common.actions import Actions
 from acktr.common.observations import Observations
 from acktr.errors import InputError
-from acktr.images import Brightness, cells
-from acktr.networks import TENSORFLOW, Convolutions, Weights
-from acktr.recurrent import Cell
+from acktr.nets.cells import Cell
+from acktr.nets.convolutions import Convolutions
+from acktr.nets.images import Brightness, cells
+from acktr.nets.layers import TENSORFLOW
+from acktr.nets.weights import Weights
 from acktr.runs.stable_baselines import _in_cells
 
 LARGEST = np.finfo(np.float32).max

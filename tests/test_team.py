@@ -14,6 +14,8 @@ import tensorflow as tf
 import toy_envs
 
 from acktr import ACKTR
+from acktr.algorithm.interface import UpdatePlan
+from acktr.algorithm.local import LocalTrainer
 from acktr.cli import main
 from acktr.cluster.exchange import Exchange, Mailbox
 from acktr.cluster.member import pages
@@ -22,9 +24,7 @@ from acktr.common.normalizers import Moments
 from acktr.common.stopwatch import Stopwatch
 from acktr.curvature.teamwork import team_mean
 from acktr.errors import InputError, TrainingError
-from acktr.team import Team
-from acktr.trainer import LocalTrainer
-from acktr.updates import Order
+from acktr.runtime.team import Team
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 6, 8, 11])
@@ -106,7 +106,7 @@ def test_factors_travel_only_to_be_decomposed_and_observations_never():
     numbers, decomposed = [], {}
     for update in range(1, 9):
         team.sent.clear()
-        trainer.update(Order(0, update - 1, 0.01, 1.0, 0.99, 0), Stopwatch(), contextlib.nullcontext)
+        trainer.update(UpdatePlan(0, update - 1, 0.01, 1.0, 0.99, 0), Stopwatch(), contextlib.nullcontext)
         numbers.append(max(np.size(leaf) for leaf in tf.nest.flatten(team.sent)))
         if own := [sent for sent in team.sent if isinstance(sent, dict)]:
             decomposed[update] = sum(map(len, own))

@@ -10,10 +10,10 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 
-from acktr import fitting
 from acktr.bench import remote
 from acktr.cluster import connection, search
 from acktr.cluster.project import EXTRA_LIST, Project, Work
+from acktr.config.fitting import by_name, make_task, settings_for
 from acktr.errors import InputError, TrainingError
 from acktr.runs.folder import RunFolder
 
@@ -42,9 +42,9 @@ def write(files):
 
 
 def project_of(env="robot:make", network=None, **given):
-    given = fitting.by_name(given | ({"network": network} if network else {}))
-    task = fitting.make_task(env, given)
-    return Project.of([Work(task, fitting.settings_for(task, None, given), network)])
+    given = by_name(given | ({"network": network} if network else {}))
+    task = make_task(env, given)
+    return Project.of([Work(task, settings_for(task, None, given), network)])
 
 
 def sent(*arguments, **given):
@@ -173,8 +173,8 @@ class Mine(gym.envs.registration.load_env_creator("gymnasium.envs.classic_contro
         return open(MAP)
 
 open("notes.txt").close()
-task = fitting.make_task(Mine, {})
-print(*Project.of([Work(task, fitting.settings_for(task, None, {}))]).files)
+task = make_task(Mine, {})
+print(*Project.of([Work(task, settings_for(task, None, {}))]).files)
 """
     write({"script.py": script})
     assert subprocess.check_output([sys.executable, "script.py"], text=True).split() == ["data/map.npy"]

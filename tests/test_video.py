@@ -10,8 +10,8 @@ import pytest
 import toy_envs
 
 from acktr import ACKTR
+from acktr.acting import videos
 from acktr.errors import InputError, RunWarning
-from acktr.runs import videos
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 GREY = np.full((9, 15, 3), 128, np.uint8)

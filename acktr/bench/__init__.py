@@ -1,3 +1,1 @@
 """`acktr bench`: runs a suite of tasks, and reports its scores beside the published ones."""
-
-__all__: list[str] = []

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Self
 
 from acktr.bench.plan import Run
-from acktr.output import say
 from acktr.runs.display import progress_bar
+from acktr.runtime.output import say
 
 _SECONDS_BETWEEN_LINES = 30
 

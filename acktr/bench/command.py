@@ -11,10 +11,10 @@ from acktr.bench.local import Processes
 from acktr.bench.pool import Host, Pool
 from acktr.bench.suites import FIRST_SEED, SEEDS, SUITES
 from acktr.cluster import require_ray
-from acktr.config import Settings
+from acktr.config.settings import Settings
 from acktr.errors import InputError, TrainingError, require_range
-from acktr.files import destination, user_path
-from acktr.output import say
+from acktr.runtime.files import destination, user_path
+from acktr.runtime.output import say
 
 
 def bench(
@@ -54,11 +54,11 @@ def bench(
         raise InputError(
             f"--threshold names {task}, which is not among the tasks: {', '.join(sorted(known))}."
         )
-    resolved = plan.resolve(runs)
+    resolved = plan.settings_by_run(runs)
     for name, settings in resolved.items():
         if name in finished:
             plan.require_same_settings(
-                results.path_of(finished[name].run, out), finished[name].settings, settings
+                results.result_path(finished[name].run, out), finished[name].settings, settings
             )
 
     pending, pool = [run for run in runs if run.name not in finished], Pool()
@@ -75,7 +75,7 @@ def bench(
         say("Stopped. The same command continues from here.")
         raise
     finally:
-        say(f"Wrote {report.write(out, results.read_all(out).values(), thresholds, pool.failures)}.")
+        say(f"Wrote {report.write_report(out, results.read_all(out).values(), thresholds, pool.failures)}.")
     if pool.failures:
         raise TrainingError(
             f"{len(pool.failures)} of {len(runs)} runs failed. The same command tries them again."
@@ -92,7 +92,7 @@ def _refuse_flags_of_runs(given: Mapping[str, Any]) -> None:
 def _require_room(run: plan.Run, out: Path) -> None:
     """For the files of a run that has no result yet."""
     destination(run.log_in(out))
-    if destination(result := results.path_of(run, out)).exists():
+    if destination(result := results.result_path(run, out)).exists():
         raise InputError(f"{result} is not the result of the run of that name. Move it away.")
 
 

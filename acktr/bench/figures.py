@@ -14,7 +14,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from acktr.bench.results import curve_steps
 from acktr.bench.summary import TaskSummary, mean_of, overall, recipes_of
-from acktr.runs.plots import PALETTE
+from acktr.plotting.plots import PALETTE
 
 _MARKERS = {"ACKTR": "*", "A2C": "x"}  # the published scores that are drawn
 
@@ -51,7 +51,7 @@ def curves(tasks: Sequence[TaskSummary]) -> Figure:
     return figure
 
 
-def scores(tasks: Sequence[TaskSummary]) -> Figure:
+def score_figure(tasks: Sequence[TaskSummary]) -> Figure:
     colors, (shared, means) = _colors(tasks), overall(tasks)
     names = [_drawable(task.name) for task in tasks] + (
         [f"Interquartile mean\nof {len(shared)} tasks"] if len(shared) > 1 else []

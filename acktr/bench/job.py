@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from acktr import config
+from acktr.acting.evaluation import DEFAULT_MAX_STEPS, play_episodes
 from acktr.agent import ACKTR
 from acktr.bench import plan
 from acktr.bench.results import Result, curve_steps
 from acktr.common.cores import usable_cores
 from acktr.common.task import Task
-from acktr.evaluation import DEFAULT_MAX_STEPS, play_episodes
+from acktr.config.settings import ADJUSTABLE
 from acktr.runs.folder import RunFolder, versions
 
 EVALUATION_EPISODES, RANDOM_EPISODES = 20, 10
@@ -28,9 +28,9 @@ def folder_of(run: plan.Run, out: Path) -> RunFolder:
 def carry_out(run: plan.Run, out: Path, report_steps: Callable[[int], None]) -> None:
     folder = folder_of(run, out)
     if folder.checkpoints():
-        agent = ACKTR.load(folder.path, **{k: v for k, v in run.overrides.items() if k in config.ADJUSTABLE})
+        agent = ACKTR.load(folder.path, **{k: v for k, v in run.overrides.items() if k in ADJUSTABLE})
         plan.require_same_settings(
-            folder.path, dataclasses.asdict(agent.settings), plan.resolve([run])[run.name]
+            folder.path, dataclasses.asdict(agent.settings), plan.settings_by_run([run])[run.name]
         )
     else:
         given = run.arguments

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from acktr.errors import InputError
-from acktr.files import destination, replacing
-from acktr.output import say
+from acktr.runtime.files import destination, replacing
+from acktr.runtime.output import say
 
 LEDGER = ".acktr-bench.sha256"
 # A folder that was written with no ledger is known by the form of its files.

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from acktr.bench.plan import Run
-from acktr.bench.results import path_of
+from acktr.bench.results import result_path
 from acktr.common.cores import core_ids, thread_limits, usable_cores
 
 
@@ -49,7 +49,7 @@ class Processes:
                         advance(int(steps[1]))
         finally:
             self._free.put(share)
-        if not process.returncode and path_of(run, self._out).exists():
+        if not process.returncode and result_path(run, self._out).exists():
             return None
         last_line = log.read_bytes()[earlier_bytes:].decode(errors="replace").strip().rpartition("\n")[2]
         killed = f"Signal {-process.returncode} ended its process." if process.returncode < 0 else ""

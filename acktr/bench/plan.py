@@ -11,8 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from acktr import config, fitting, relevance
 from acktr.bench.suites import DEFAULT, Suite
+from acktr.config.files import SINCE_FORMAT_1
+from acktr.config.fitting import idle_choices, make_task, settings_for
+from acktr.config.relevance import idle_settings
+from acktr.config.settings import ADJUSTABLE, Settings
+from acktr.config.values import checked_settings
 from acktr.errors import InputError
 
 MAX_RUNS = 10_000
@@ -90,27 +94,27 @@ def plan(
     runs = {}
     for seed, task, preset, *chosen in itertools.product(*axes):
         overrides = json.loads(
-            json.dumps(config.checked({"seed": seed, **dict(zip(choices, chosen, strict=True))}))
+            json.dumps(checked_settings({"seed": seed, **dict(zip(choices, chosen, strict=True))}))
         )
         run = Run(task, preset, overrides, overrides.pop("steps"), overrides.pop("seed"))
         runs[run.name] = run
     return list(runs.values())
 
 
-def resolve(runs: Sequence[Run]) -> dict[str, config.Settings]:
+def settings_by_run(runs: Sequence[Run]) -> dict[str, Settings]:
     """Each run's settings, by its name. What is wrong with any is refused before the first starts."""
-    found: dict[tuple[str, str, int], config.Settings] = {}
+    found: dict[tuple[str, str, int], Settings] = {}
     idle: dict[str, str] = {}
     effective: set[str] = set()  # in any run; an ablation or a suite may have others where they are not
     for run in runs:
         if (run.task, run.recipe, run.steps) not in found:
             given = run.arguments
             preset = given.pop("preset")
-            task = fitting.make_task(run.task, given)
-            settings = fitting.settings_for(task, preset, chosen := config.checked(given))
+            task = make_task(run.task, given)
+            settings = settings_for(task, preset, chosen := checked_settings(given))
             found[run.task, run.recipe, run.steps] = settings
-            idle |= fitting.idle_choices(task, preset, settings, chosen)
-            effective |= chosen.keys() - relevance.idle_settings(task, settings).keys()
+            idle |= idle_choices(task, preset, settings, chosen)
+            effective |= chosen.keys() - idle_settings(task, settings).keys()
     for name in sorted(idle.keys() - effective):
         raise InputError(idle[name])
     return {
@@ -118,11 +122,11 @@ def resolve(runs: Sequence[Run]) -> dict[str, config.Settings]:
     }
 
 
-def require_same_settings(place: object, stored: Mapping[str, Any], wanted: config.Settings) -> None:
+def require_same_settings(place: object, stored: Mapping[str, Any], wanted: Settings) -> None:
     """A preset may have changed since, and runs of two recipes must not be averaged."""
     earlier, now = json.loads(json.dumps([stored, dataclasses.asdict(wanted)]))
     for name, value in now.items():
-        if name not in {*config.ADJUSTABLE, *config.SINCE_FORMAT_1} and (was := earlier[name]) != value:
+        if name not in {*ADJUSTABLE, *SINCE_FORMAT_1} and (was := earlier[name]) != value:
             raise InputError(
                 f"{place} was run with {name} {was}, not {value}. Delete it, or choose another --out."
             )

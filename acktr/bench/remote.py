@@ -14,18 +14,19 @@ import ray
 from ray.exceptions import NodeDiedError, OutOfMemoryError, RayError, RayTaskError, WorkerCrashedError
 from ray.experimental import internal_kv
 
-from acktr import config, fitting
 from acktr.bench import job
 from acktr.bench.plan import Run
-from acktr.bench.results import path_of
+from acktr.bench.results import result_path
 from acktr.cluster import keep_to_own_resources
 from acktr.cluster.connection import connect
 from acktr.cluster.project import Project, Work
+from acktr.config.fitting import make_task
+from acktr.config.settings import Settings
 from acktr.errors import EXPECTED, InputError, TrainingError, describe, one_line
-from acktr.files import replacing
-from acktr.output import say
 from acktr.runs.folder import BEST, CONFIG, RunFolder
-from acktr.threads import Background
+from acktr.runtime.files import replacing
+from acktr.runtime.output import say
+from acktr.runtime.threads import Background
 
 Files = dict[str, bytes]  # by their paths within the suite's folder, in the order in which to write them
 _SECONDS_BETWEEN_REPORTS = 2
@@ -49,13 +50,13 @@ class Cluster:
         out: Path,
         jobs: int | None,
         runs: Sequence[Run],
-        settings: Mapping[str, config.Settings],
+        settings: Mapping[str, Settings],
         address: str,
     ) -> None:
         if any(settings[run.name].workers > 1 for run in runs):
             raise InputError("On a cluster, each run of a suite has one core. Leave out --workers.")
         kinds = {(run.task, run.recipe): run for run in runs}.values()
-        works = [Work(fitting.make_task(r.task, r.overrides), settings[r.name]) for r in kinds]
+        works = [Work(make_task(r.task, r.overrides), settings[r.name]) for r in kinds]
         self._connection = connect(address, Project.of(works))
         self._out, self._settings = out, settings
         room = max(
@@ -95,7 +96,7 @@ class Cluster:
                 self._tasks[run.name] = task
             try:
                 self._follow(run, task, advance)
-                return None if path_of(run, self._out).exists() else "It was stopped."
+                return None if result_path(run, self._out).exists() else "It was stopped."
             except RayTaskError as error:
                 log = run.log_in(self._out)
                 with log.open("a", encoding="utf-8", errors="backslashreplace") as file:
@@ -141,7 +142,9 @@ class Cluster:
         folder = job.folder_of(run, self._out)
         for name in files:
             path = (self._out / name).resolve()
-            if not (path.is_relative_to(folder.path.resolve()) or path == path_of(run, self._out).resolve()):
+            if not (
+                path.is_relative_to(folder.path.resolve()) or path == result_path(run, self._out).resolve()
+            ):
                 raise TrainingError(f"A node sent {name}, which is no file of {run.name}.")
         _write(self._out, files)
         folder.drop_old_checkpoints(self._settings[run.name].keep_checkpoints)
@@ -170,7 +173,7 @@ def _carry_out(run: Run, files: Files, stop_key: str) -> Iterator[_News]:
         outcome.add_done_callback(lambda _: news.put(None))
         while item := news.get():
             yield item
-        result = [] if outcome.exception() else [path_of(run, out)]
+        result = [] if outcome.exception() else [result_path(run, out)]
         steps = folder.newest().progress.steps if folder.checkpoints() else 0
         yield _News(steps, _read(out, [*_files_of(folder), *result]))
         with contextlib.suppress(_Stopped):

@@ -34,7 +34,7 @@ only roughly. `published.csv` has the links."""
 _LIKE = {"training": "Training", "evaluation": "Evaluation", "none": "not comparable"}
 
 
-def write(
+def write_report(
     out: Path, results: Iterable[Result], thresholds: Mapping[str, float], failures: Mapping[str, str]
 ) -> Path:
     tasks = summarise(results, thresholds)
@@ -45,7 +45,7 @@ def write(
     if tasks:
         sections += _sections(tasks)
         files |= _csv_files(tasks)
-        for name, draw in {"curves.png": figures.curves, "scores.png": figures.scores}.items():
+        for name, draw in {"curves.png": figures.curves, "scores.png": figures.score_figure}.items():
             draw(tasks).savefig(image := io.BytesIO(), format="png", dpi=110)
             files[name] = image.getvalue()
     files["report.md"] = readable("\n\n".join(sections) + "\n").encode()

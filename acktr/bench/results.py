@@ -14,9 +14,9 @@ import numpy as np
 
 from acktr.bench.plan import Run
 from acktr.errors import InputError
-from acktr.files import replacing
+from acktr.runtime.files import replacing
 
-FORMAT_VERSION = 1
+RESULT_FORMAT = 1
 CURVE_POINTS = 100
 _MAX_BYTES = 2**20
 
@@ -54,9 +54,9 @@ class Result:
         return float(curve_steps(self.run.steps)[reached.argmax()]) if reached.any() else math.inf
 
     def write(self, out: Path) -> None:
-        fields = {"acktr_bench_format": FORMAT_VERSION, **dataclasses.asdict(self)}
+        fields = {"acktr_bench_format": RESULT_FORMAT, **dataclasses.asdict(self)}
         lines = ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items())
-        with replacing(path_of(self.run, out)) as file:
+        with replacing(result_path(self.run, out)) as file:
             file.write(f"{{\n{lines}\n}}\n".encode())
 
     @classmethod
@@ -65,7 +65,7 @@ class Result:
             raise InputError(f"{path} is over 1 MiB, so it is no result of acktr bench. Move it away.")
         try:
             fields = json.loads(path.read_bytes())
-            if (version := fields.pop("acktr_bench_format")) <= FORMAT_VERSION:
+            if (version := fields.pop("acktr_bench_format")) <= RESULT_FORMAT:
                 result = cls(**{**fields, "run": Run(**fields["run"])})
                 np.array(result.curve, float).reshape(CURVE_POINTS)
                 np.array([result.training_score, result.evaluation_score, result.random_return], float)
@@ -79,7 +79,7 @@ def curve_steps(budget: int) -> np.ndarray:
     return np.arange(1, CURVE_POINTS + 1) * budget / CURVE_POINTS
 
 
-def path_of(run: Run, out: Path) -> Path:
+def result_path(run: Run, out: Path) -> Path:
     return out / "results" / f"{run.name}.json"
 
 

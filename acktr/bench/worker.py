@@ -14,7 +14,7 @@ from acktr.errors import EXPECTED
 _SECONDS_BETWEEN_REPORTS = 0.25
 
 
-def main(order: str) -> int:
+def work(order: str) -> int:
     fields, out, cores = json.loads(order)
     if hasattr(os, "sched_setaffinity"):  # before any library sizes its thread pool
         os.sched_setaffinity(0, cores)
@@ -41,4 +41,4 @@ def main(order: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(work(sys.argv[1]))

@@ -8,8 +8,6 @@ import signal
 from acktr.common.cores import thread_limits
 from acktr.errors import missing_extra
 
-__all__: list[str] = []
-
 
 def require_ray() -> None:
     if importlib.util.find_spec("ray") is None:

@@ -17,8 +17,8 @@ import ray
 
 from acktr.cluster.project import Project
 from acktr.errors import InputError, TrainingError, one_line
-from acktr.output import say
-from acktr.threads import Background
+from acktr.runtime.output import say
+from acktr.runtime.threads import Background
 
 _CONNECT_SECONDS = 5
 _OBJECT_STORE_BYTES = 2**31  # Ray would reserve 30% of the memory

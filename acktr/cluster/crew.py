@@ -12,6 +12,7 @@ import numpy as np
 import ray
 from ray.exceptions import RayError
 
+from acktr.algorithm.interface import Interruptible, Update, UpdatePlan
 from acktr.cluster.connection import Connection, connect
 from acktr.cluster.member import Answer
 from acktr.cluster.project import Project, Work
@@ -22,7 +23,6 @@ from acktr.common.task import Task
 from acktr.errors import InputError, RunWarning, TrainingError
 from acktr.policies import ActorCritic
 from acktr.runs.snapshot import Snapshot
-from acktr.updates import Interruptible, Order, Update
 
 _MAX_LOSSES_IN_A_ROW = 5
 _MAX_WORKERS_PER_CORE = 4
@@ -75,7 +75,7 @@ class Crew:
             )
         return self._backend
 
-    def update(self, order: Order, stopwatch: Stopwatch, interruptible: Interruptible) -> Update:
+    def update(self, order: UpdatePlan, stopwatch: Stopwatch, interruptible: Interruptible) -> Update:
         look_for_signal(interruptible)  # here no member is in the middle of an update
         answers = self._insist(order, interruptible)
         self._policy.assign(answers[0].policy)
@@ -105,7 +105,7 @@ class Crew:
         self._dismiss()
         self._connection = None
 
-    def _insist(self, order: Order, interruptible: Interruptible) -> list[Answer]:
+    def _insist(self, order: UpdatePlan, interruptible: Interruptible) -> list[Answer]:
         losses = 0
         while True:
             try:
@@ -120,7 +120,7 @@ class Crew:
                 self._dismiss()
                 raise
 
-    def _attempt(self, order: Order, interruptible: Interruptible) -> list[Answer]:
+    def _attempt(self, order: UpdatePlan, interruptible: Interruptible) -> list[Answer]:
         assert self._connection
         settings, roster, tracing = self._settings, self._roster, START_SECONDS
         if roster is None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from acktr.common.stopwatch import Stopwatch
 from acktr.errors import TrainingError
-from acktr.team import Team
+from acktr.runtime.team import Team
 
 T = TypeVar("T")
 Label = tuple[int, int]  # the number of the join, and the sender's rank

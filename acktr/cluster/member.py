@@ -10,13 +10,14 @@ import numpy as np
 import ray
 from threadpoolctl import threadpool_limits
 
-from acktr import fitting, runtime
+from acktr.algorithm.interface import Update, UpdatePlan
 from acktr.cluster import keep_to_own_resources
 from acktr.cluster.exchange import Exchange, Label, Mailbox
 from acktr.common import imports
 from acktr.common.stopwatch import Stopwatch
+from acktr.runs.restore import make_policy
 from acktr.runs.snapshot import Snapshot
-from acktr.updates import Order, Update
+from acktr.runtime import loading
 
 _PAGE_BYTES, _MOST_PAGES = 96_000, 100  # Ray sends arguments of up to 100 KiB, 10 MiB in all, with the call
 
@@ -59,20 +60,20 @@ class Member:
         """`recipe` holds the task and any network function. A member starts again when its team grows."""
         self.close()
         settings, self._mailbox = stored.settings, Mailbox()
-        runtime.load_tensorflow()
-        from acktr.trainer import LocalTrainer
+        loading.load_tensorflow()
+        from acktr.algorithm.local import LocalTrainer
 
         def send(to: int, label: Label, value: Any) -> None:
             members[to].deliver.remote(label, *pages(pickle.dumps(value)))  # quicker than Ray's own packing
 
         task, network = imports.unpack(recipe, module)
         self._team = Exchange(rank, len(members), settings.num_envs, self._mailbox, send)
-        self._policy = fitting.make_policy(stored, network, settings.device)
+        self._policy = make_policy(stored, network, settings.device)
         self._trainer = LocalTrainer(self._policy, task, settings, stored.named("optimizer/"), self._team)
         self._trainer.start(backend, stored.progress.steps)
         threadpool_limits(1, "blas")
 
-    def update(self, order: Order) -> Answer:
+    def update(self, order: UpdatePlan) -> Answer:
         stopwatch = self._team.stopwatch = Stopwatch()
         update = self._trainer.update(order, stopwatch, contextlib.nullcontext)
         policy = {} if self._team.rank else self._policy.arrays()

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from acktr import config
 from acktr.cluster import mentions
 from acktr.cluster.search import Search
 from acktr.common import imports
 from acktr.common.task import Task
+from acktr.config.settings import UNNAMED_NETWORK, Settings
+from acktr.config.values import arguments_in
 from acktr.errors import InputError
 
 EXTRA_LIST = ".acktr-upload"
@@ -26,7 +27,7 @@ class Work(NamedTuple):
     """What a node will make."""
 
     task: Task
-    settings: config.Settings
+    settings: Settings
     network: Any = None  # a function, which may have no import path
 
 
@@ -82,24 +83,24 @@ class Project:
         return {"working_dir": str(empty), "env_vars": {"PYTHONPATH": search_path}}
 
 
-def needs_project(task: Task, settings: config.Settings) -> bool:
+def needs_project(task: Task, settings: Settings) -> bool:
     modules = {path.partition(":")[0] for path in _import_paths(settings)} - {"acktr.wrappers"}
     return (
         not task.is_installed
-        or settings.network == config.UNNAMED_NETWORK
+        or settings.network == UNNAMED_NETWORK
         or not all(map(imports.is_installed_module, modules))
         or any(text and os.path.exists(text) for text in mentions.in_objects(_arguments(settings)).paths)
     )
 
 
-def _import_paths(settings: config.Settings) -> list[str]:
+def _import_paths(settings: Settings) -> list[str]:
     paths = (settings.network, *(imports.parse_call(wrapper)[0] for wrapper in settings.wrappers))
     return [path for path in paths if ":" in path]
 
 
-def _arguments(settings: config.Settings) -> list[Any]:
+def _arguments(settings: Settings) -> list[Any]:
     own = (imports.parse_call(wrapper)[1:] for wrapper in settings.wrappers)
-    return [config.arguments_in(settings.env_kwargs), *own]
+    return [arguments_in(settings.env_kwargs), *own]
 
 
 def _mentions_of(works: Sequence[Work]) -> mentions.Mentions:

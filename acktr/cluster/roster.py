@@ -9,10 +9,10 @@ from typing import Any
 import ray
 from ray.exceptions import OutOfMemoryError, RayActorError, RayError, RayTaskError
 
+from acktr.algorithm.interface import Interruptible
 from acktr.cluster.connection import Connection
 from acktr.cluster.member import Member
 from acktr.errors import EXPECTED, RunWarning, TrainingError, one_line
-from acktr.updates import Interruptible
 
 START_SECONDS = 60  # added to the first waits, for imports and tracing
 _GRACE_SECONDS = 20  # for the rest to be placed, once one is

@@ -14,7 +14,7 @@ from acktr.cluster.privacy import Privacy
 from acktr.errors import InputError
 from acktr.runs.folder import RunFolder
 
-MAX_BYTES = 500 * 2**20  # Ray takes 512 MiB, with its packing
+MAX_UPLOAD_BYTES = 500 * 2**20  # Ray takes 512 MiB, with its packing
 _MODEL_SUFFIXES = {
     *(".xml", ".mjcf", ".urdf", ".xacro", ".sdf", ".dae", ".gltf", ".obj", ".mtl"),
     *(".json", ".yaml", ".yml", ".toml", ".ini", ".cfg"),
@@ -50,11 +50,11 @@ class Search:
             return
         self.files.add(file)
         self._bytes += file.stat().st_size
-        if self._bytes > MAX_BYTES:
+        if self._bytes > MAX_UPLOAD_BYTES:
             largest = max(self.files, key=lambda path: path.stat().st_size).relative_to(self._project)
             raise InputError(
-                f"The run names over {MAX_BYTES // 2**20} MiB of files, such as {largest}, which is more "
-                "than Ray can send. List what the nodes do not need in .rayignore."
+                f"The run names over {MAX_UPLOAD_BYTES // 2**20} MiB of files, such as {largest}, "
+                "which is more than Ray can send. List what the nodes do not need in .rayignore."
             )
         if found := self._read(file):
             folders = [folder for folder in file.parents if folder.is_relative_to(self._project)]

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from acktr import config
-from acktr.acting import masks_for
+from acktr.acting.actor import masks_for
 from acktr.agent import ACKTR, Metrics
+from acktr.config.settings import ARCHITECTURE
 from acktr.errors import InputError, require_range, suggestion
-from acktr.files import PathLike, user_path
+from acktr.runtime.files import PathLike, user_path
 
 __all__ = ["Model", "learn"]
 
@@ -83,7 +83,7 @@ def learn(
     if settings["network"] == "mlp":
         settings.setdefault("subsample", 0)
     if load_path is not None:  # its weights decide the network
-        settings = {k: v for k, v in settings.items() if k not in config.ARCHITECTURE or callable(v)}
+        settings = {k: v for k, v in settings.items() if k not in ARCHITECTURE or callable(v)}
     agent = ACKTR._of_recipe(env, "paper-atari", load_path, settings)
 
     out = log_path or os.environ.get("OPENAI_LOGDIR")

@@ -15,10 +15,10 @@ from acktr.curvature.estimator import Passes
 from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics
 from acktr.curvature.recipe import DEFAULT_MAX_FACTOR_SIZE, Recipe
 from acktr.curvature.skips import DEFAULT_MAX_SKIPS, SkipWatch
-from acktr.curvature.tracing import GraphFunction
 from acktr.curvature.variables import Variables
 from acktr.errors import InputError
 from acktr.kfac_utils import Vectors, dims
+from acktr.runtime.graphs import GraphFunction
 
 __all__ = ["KfacOptimizer"]
 

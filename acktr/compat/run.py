@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from acktr import config, play
+from acktr.acting import play
 from acktr.common.cores import usable_cores
 from acktr.common.task import Task
 from acktr.compat.baselines import learn
+from acktr.config.values import parse_value
 from acktr.errors import InputError
-from acktr.output import say
 from acktr.runs.folder import RunFolder, fresh_path
+from acktr.runtime.output import say
 
 _REFUSED = {
     "gamestate": "Retro games are not supported.",
@@ -32,7 +33,7 @@ def run(arguments: Sequence[str]) -> None:
         if flags.pop(name, None):
             raise InputError(f"--{name} is not supported. {reason}")
     if watch := flags.pop("play", False):
-        play.prepare(None)
+        play.require_screen_or_encoder(None)
 
     env = flags.pop("env", "Reacher-v2")
     task = Task(env)
@@ -94,7 +95,7 @@ def _parse(arguments: Sequence[str]) -> dict[str, Any]:
         if not equals and name != "play" and (not words or words[0].startswith("--")):
             raise InputError(f"{flag} needs a value.")
         text = text if equals else "True" if name == "play" else words.pop(0)
-        flags[name] = os.path.expanduser(text) if name in _PATHS else config.parse_value(text)  # noqa: PTH111
+        flags[name] = os.path.expanduser(text) if name in _PATHS else parse_value(text)  # noqa: PTH111
         optional = flags[name] is None and name in ("seed", "save_interval", "num_env")
         if name in numeric and not (optional or isinstance(flags[name], numbers.Real)):
             raise InputError(f"{flag} must be a plain number, not {text}. Expressions are never evaluated.")

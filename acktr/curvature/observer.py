@@ -14,9 +14,10 @@ from acktr.curvature.logits import check_logit_values
 from acktr.curvature.recipe import Recipe
 from acktr.curvature.state import LossState, Writes
 from acktr.curvature.teamwork import team_mean
-from acktr.curvature.tracing import GraphFunction, LossFunction, Trace, Tracer
+from acktr.curvature.tracing import LossFunction, Trace, Tracer
 from acktr.errors import InputError
 from acktr.kfac_utils import Vector, dims, scaled
+from acktr.runtime.graphs import GraphFunction
 
 Batch = Sequence[Any]
 _NOISY_PREDICTIONS = (

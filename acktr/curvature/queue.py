@@ -20,8 +20,8 @@ import tensorflow as tf
 from acktr.curvature.factors import Decomposition
 from acktr.curvature.teamwork import in_turn, pool
 from acktr.errors import CurvatureWarning, TrainingError, require_range
-from acktr.team import Team
-from acktr.threads import Background
+from acktr.runtime.team import Team
+from acktr.runtime.threads import Background
 
 _NOT_PENDING = -1
 _LARGE_BYTES = 2**22

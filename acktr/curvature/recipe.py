@@ -13,7 +13,7 @@ from acktr.curvature.queue import Period
 from acktr.curvature.tags import Tag
 from acktr.curvature.variables import Variables
 from acktr.errors import InputError, require_range
-from acktr.team import ALONE, Team
+from acktr.runtime.team import ALONE, Team
 
 BLOCKS: Mapping[str, type[Block]] = {
     "kronecker": blocks.Kronecker,

@@ -14,7 +14,7 @@ from tensorflow.python.framework.auto_control_deps_utils import get_read_write_r
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from acktr.curvature import replicas
-from acktr.curvature.tracing import GraphFunction, TraceAgain
+from acktr.runtime.graphs import GraphFunction, TraceAgain
 
 
 class Writes(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from acktr.kfac_utils import MovingAverage
-from acktr.team import Team
+from acktr.runtime.team import Team
 
 _turns: weakref.WeakKeyDictionary[Team, tf.Variable] = weakref.WeakKeyDictionary()  # in no checkpoint
 

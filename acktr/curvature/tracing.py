@@ -1,8 +1,6 @@
 """Traces a user's loss function so that its layers can be seen."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -11,12 +9,9 @@ from acktr.curvature.logits import refuse_squashed_logits
 from acktr.curvature.tags import Tag, recording_tags
 from acktr.distributions import Distribution
 from acktr.errors import InputError
+from acktr.runtime.graphs import inlining
 
 LossFunction = Callable[..., tuple[tf.Tensor, Sequence[Distribution]]]
-
-
-class TraceAgain(Exception):
-    """Tells a `GraphFunction` to discard the graph that it is building, and to start over."""
 
 
 class Trace(NamedTuple):
@@ -42,7 +37,7 @@ class Tracer:
 
     def __call__(self, batch: Sequence[Any]) -> Trace:
         call = tf.autograph.to_graph(_call) if self.autograph else _call
-        with recording_tags() as tags, _inlining(not self.autograph):
+        with recording_tags() as tags, inlining(not self.autograph):
             result = call(self._loss_fn, batch)
         if not self.autograph and any(map(_needs_xla, tf.compat.v1.get_default_graph().get_operations())):
             raise NotImplementedError("A convolution may have been inlined out of its XLA function.")
@@ -68,50 +63,3 @@ def _needs_xla(op: tf.Operation) -> bool:
 
 def _call(function: LossFunction, batch: Sequence[Any]) -> Any:
     return function(*batch)
-
-
-@contextlib.contextmanager
-def _inlining(inline: bool) -> Iterator[None]:
-    before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(inline)
-    try:
-        yield
-    finally:
-        tf.config.run_functions_eagerly(before)
-
-
-class GraphFunction:
-    """A `tf.function` that stays a graph under `run_functions_eagerly`, as discovery needs one.
-
-    One trace serves all batch sizes after the first. Code that needs a known size gets a trace for each.
-    """
-
-    def __init__(self, function: Callable[..., Any], jit_compile: bool = False) -> None:
-        options = {"autograph": False, "jit_compile": jit_compile or None}
-        # Through a partial, TensorFlow counts retraces per instance, and does not warn of a second optimizer.
-        self._function = tf.function(functools.partial(function), reduce_retracing=True, **options)
-        self._for_each_size = tf.function(functools.partial(function), **options)
-
-    def __call__(self, *arguments: Any) -> Any:
-        with _inlining(False):
-            return self._attempt(lambda function: function(*arguments))
-
-    def trace(self, *arguments: Any) -> Callable[..., Any]:
-        return self._attempt(lambda function: function.get_concrete_function(*arguments))
-
-    def _attempt(self, call: Callable[[Any], Any]) -> Any:
-        traced_before = self._function.experimental_get_tracing_count() > 0
-        try:
-            return _until_traced(call, self._function)
-        except (TypeError, ValueError):  # from tracing; a running graph raises OpError
-            if not traced_before or self._function is self._for_each_size:
-                raise
-        result = _until_traced(call, self._for_each_size)
-        self._function = self._for_each_size  # only now, since the batch itself may have been at fault
-        return result
-
-
-def _until_traced(call: Callable[[Any], Any], function: Any) -> Any:
-    while True:
-        with contextlib.suppress(TraceAgain):
-            return call(function)

@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from acktr.config import FORMAT_VERSION
+from acktr.config.files import FORMAT_VERSION
 from acktr.errors import InputError
-from acktr.files import replacing
+from acktr.runtime.files import replacing
 
-MAX_BYTES = 2**31
+MAX_ARCHIVE_BYTES = 2**31
 HEADER = "agent.json"
 
 
@@ -26,13 +26,13 @@ class DamagedFile(InputError):
 
 def require_room(size: int) -> None:
     """For that many bytes of arrays."""
-    if size > MAX_BYTES:
+    if size > MAX_ARCHIVE_BYTES:
         raise InputError(
             "A checkpoint would be past the limit of 2 GiB. Use a smaller network or max_factor_size."
         )
 
 
-def write(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+def write_archive(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
     require_room(sum(array.nbytes for array in arrays.values()))
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         described = {"acktr_format": FORMAT_VERSION, **header, "arrays": list(arrays)}
@@ -51,13 +51,13 @@ def opened(path: Path) -> Iterator[zipfile.ZipFile]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     try:
         with file:
-            if os.fstat(file.fileno()).st_size > MAX_BYTES + 2**24:
+            if os.fstat(file.fileno()).st_size > MAX_ARCHIVE_BYTES + 2**24:
                 raise InputError(f"{path} is larger than the limit of 2 GiB.")
             if (start := file.read(2)) != b"PK":
                 kind = "a pickle, which acktr never opens" if start[:1] == b"\x80" else "no zip file"
                 raise DamagedFile(f"{path} is not a saved agent: it is {kind if start else 'empty'}.")
             with zipfile.ZipFile(file) as archive:
-                if sum(member.file_size for member in archive.infolist()) > MAX_BYTES + 2**24:
+                if sum(member.file_size for member in archive.infolist()) > MAX_ARCHIVE_BYTES + 2**24:
                     raise DamagedFile(f"{path} unpacks to more than the limit of 2 GiB.")
                 yield archive
     except InputError:
@@ -74,7 +74,7 @@ def fingerprint(path: Path) -> tuple[int, ...]:
         return tuple(member.CRC for member in archive.infolist())
 
 
-def read(archive: zipfile.ZipFile, path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def read_archive(archive: zipfile.ZipFile, path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     if HEADER not in archive.namelist():
         raise DamagedFile(f"{path} was not saved by acktr: it has no {HEADER}.")
     header = json.loads(archive.read(HEADER))

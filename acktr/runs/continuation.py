@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from acktr.errors import InputError, RunWarning
-from acktr.files import replacing
 from acktr.runs.tables import Row, Table, is_empty, open_text, spelling
+from acktr.runtime.files import replacing
 
 _NUMBERS_SO_FAR = re.compile(r"[-+.,\d\0naife]*")  # what a row is made of, nan and inf included
 

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from acktr.output import write
+from acktr.runtime.output import write
 
 if TYPE_CHECKING:
     from acktr.common.episodes import Episode

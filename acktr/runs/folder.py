@@ -18,11 +18,12 @@ from typing import Any
 import filelock
 import tomli_w
 
-from acktr import config
+from acktr.config.files import FORMAT_KEY, FORMAT_VERSION, read_config
+from acktr.config.settings import ADJUSTABLE
 from acktr.errors import InputError, RunWarning
-from acktr.files import abandoned, replacing
 from acktr.runs import archive
 from acktr.runs.snapshot import Snapshot
+from acktr.runtime.files import abandoned, replacing
 
 CONFIG, BEST = "config.toml", "best.zip"
 _LOGS = ("progress.csv", "monitor.csv")
@@ -118,7 +119,7 @@ class RunFolder:
 
     def edits(self, written: Mapping[str, Any]) -> dict[str, Any]:
         """The values of config.toml that differ from these."""
-        found = config.read_config(self.path / CONFIG) if (self.path / CONFIG).exists() else {}
+        found = read_config(self.path / CONFIG) if (self.path / CONFIG).exists() else {}
         return {name: value for name, value in found.items() if _text(value) != _text(written.get(name))}
 
     def spare_path(self, name: str) -> Path:
@@ -143,7 +144,7 @@ class RunFolder:
             old.unlink()
 
     def write_config(self, snapshot: Snapshot) -> None:
-        self._write(CONFIG, tomli_w.dumps({config.FORMAT_KEY: config.FORMAT_VERSION} | snapshot.as_config()))
+        self._write(CONFIG, tomli_w.dumps({FORMAT_KEY: FORMAT_VERSION} | snapshot.as_config()))
 
     def write_summary(self, figures: Mapping[str, Any]) -> None:
         known = {key: None if isinstance(v, float) and math.isnan(v) else v for key, v in figures.items()}
@@ -195,7 +196,7 @@ class Home:
         """Those edits of config.toml that a resumed run may follow. Training refuses any other."""
         with contextlib.suppress(InputError):  # a broken file must not keep the agent from acting
             edits = self.folder.edits(self.written)
-            followed = {name: edits[name] for name in edits if name in config.ADJUSTABLE or name in further}
+            followed = {name: edits[name] for name in edits if name in ADJUSTABLE or name in further}
             self.written = {**self.written, **followed}
             return followed
         return {}
@@ -206,7 +207,7 @@ class Home:
         wanted, path = now.as_config(), self.folder.path
         for name, value in self.folder.edits(self.written).items():
             if value != wanted.get(name):
-                remedy = "Load the run again." if name in config.ADJUSTABLE else remedy_for(name)
+                remedy = "Load the run again." if name in ADJUSTABLE else remedy_for(name)
                 raise InputError(
                     f"The run in {path} has {name} {wanted.get(name)}, not {value} as in its {CONFIG}. "
                     + remedy

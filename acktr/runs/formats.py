@@ -4,20 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from acktr import config
 from acktr.common.actions import Actions
+from acktr.config.files import upgraded
+from acktr.config.values import files_in
 
 
 def upgrade(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
     if header["acktr_format"] < 2:
         _from_format_1(header, arrays)
-    header["settings"] = config.upgraded(header["settings"], header["acktr_format"])
+    header["settings"] = upgraded(header["settings"], header["acktr_format"])
 
 
 def _from_format_1(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
     # It names the folder that its run began in. That is only asked which of the arguments were files.
     folder = header.pop("folder")
-    header["files"] = config.files_in(header["settings"]["env_kwargs"], folder) if folder else []
+    header["files"] = files_in(header["settings"]["env_kwargs"], folder) if folder else []
     header["allows_normalizers"] = True
     # Its critic learned from rewards with their offset, and its actions were in units of 1.
     arrays |= {"returns/offset": np.zeros(()), "returns/lifetimes": np.zeros(2)}

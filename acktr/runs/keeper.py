@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from acktr import config
 from acktr.common.episodes import Episode
+from acktr.config.settings import ADJUSTABLE
 from acktr.errors import InputError, TrainingError
 from acktr.runs import archive
 from acktr.runs.folder import BEST, Home, RunFolder
@@ -45,7 +45,7 @@ def _close(logs: Logs, folder: RunFolder) -> None:
 
 
 def _fixed(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if name not in config.ADJUSTABLE}
+    return {name: value for name, value in values.items() if name not in ADJUSTABLE}
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
-from acktr.common.workers import STOP_SIGNALS
+from acktr.common.processes import STOP_SIGNALS
 from acktr.runs import watchdog
 
 _HANG_SECONDS = 5  # for an environment to come back to Python after a signal

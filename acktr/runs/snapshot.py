@@ -8,10 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from acktr import config
 from acktr.common.actions import Actions
 from acktr.common.episodes import Episode
 from acktr.common.observations import Observations
+from acktr.config.settings import Settings
+from acktr.config.values import checked_settings
 from acktr.errors import InputError
 from acktr.runs import archive, formats
 from acktr.runs.metrics import Progress
@@ -19,7 +20,7 @@ from acktr.runs.metrics import Progress
 
 @dataclass(frozen=True)
 class Snapshot:
-    settings: config.Settings
+    settings: Settings
     observations: Observations
     actions: Actions
     arrays: Mapping[str, np.ndarray]
@@ -44,12 +45,12 @@ class Snapshot:
     def write(self, path: Path) -> None:
         described = dataclasses.asdict(dataclasses.replace(self, arrays={}, progress=Progress()))
         progress = {**vars(self.progress), "episodes": list(self.progress.episodes)}
-        archive.write(path, {**described, "progress": progress}, self.arrays)
+        archive.write_archive(path, {**described, "progress": progress}, self.arrays)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         with archive.opened(path) as file:
-            header, arrays = archive.read(file, path)
+            header, arrays = archive.read_archive(file, path)
             if not arrays:
                 raise archive.DamagedFile(f"{path} holds no weights.")
             formats.upgrade(header, arrays)
@@ -57,7 +58,7 @@ class Snapshot:
             progress = Progress(**header["progress"])
             progress.episodes += (Episode(*episode) for episode in episodes)
             try:
-                settings = config.Settings(**config.checked(header["settings"]))
+                settings = Settings(**checked_settings(header["settings"]))
             except InputError as error:
                 raise InputError(f"{path} is of a newer acktr, or was edited: {error}") from None
             spaces = Observations.from_json(header["observations"]), Actions.from_json(header["actions"])

@@ -19,16 +19,16 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from acktr import config
 from acktr.common.actions import Actions
 from acktr.common.normalizers import LIMIT
 from acktr.common.observations import Observations, Part
 from acktr.common.task import Task
+from acktr.config.presets import default_preset, resolve_preset
+from acktr.config.settings import ARCHITECTURE, FIELDS
 from acktr.errors import InputError, RunWarning, suggestion
-from acktr.files import user_path
-from acktr.presets import default_preset
 from acktr.runs import archive, vec_normalize
 from acktr.runs.snapshot import Snapshot
+from acktr.runtime.files import user_path
 
 _POLICY_OPTIONS = {":type:", ":serialized:", "net_arch", "layers", "act_fun", "feature_extraction"}
 _KNOWN_LAYERS = re.compile(r"model/(c[123]|fc1|(shared|pi|vf)_fc\d+|pi|vf|q)/(w|b|logstd):0")
@@ -41,7 +41,7 @@ def recognises(path: Path) -> bool:
     return zipfile.is_zipfile(path) and "parameter_list" in _members(path)
 
 
-def read(path: Path, task: Task | None) -> Snapshot:
+def read_model(path: Path, task: Task | None) -> Snapshot:
     """With a `task`, its exact bounds and its layout of images stand in for the file's."""
     with archive.opened(path) as file:
         data = json.loads(file.read("data"))
@@ -116,14 +116,14 @@ def _convert(data: dict[str, Any], stored: dict[str, np.ndarray], task: Task | N
     add("policy", "pi", is_first=not sizes["actor"])
     arrays |= _policy_head(arrays, stored.get("model/pi/logstd:0"), actions, data["action_space"])
 
-    chosen = {name: config.FIELDS[name].default for name in config.ARCHITECTURE}  # none of a preset's
+    chosen = {name: FIELDS[name].default for name in ARCHITECTURE}  # none of a preset's
     chosen |= {"network": "cnn" if is_cnn else "mlp", "shared_trunk": shared, "gamma": data["gamma"]}
     chosen |= {"hidden_sizes": sizes["actor"], "critic_hidden_sizes": sizes["critic"]}
     chosen |= {"activation": activation, "critic_activation": activation}
     chosen |= {"normalize_observations": statistics is not None, "normalize_rewards": False}
     chosen |= {"clip_observations": statistics is not None}
     preset = default_preset(images=is_cnn, atari=bool(task and task.is_atari), discrete=bool(actions.classes))
-    return Snapshot(config.resolve(preset, chosen), observations, actions, arrays)
+    return Snapshot(resolve_preset(preset, chosen), observations, actions, arrays)
 
 
 def _policy_head(
@@ -186,10 +186,10 @@ def _activation(data: dict[str, Any], is_cnn: bool, stated: Any, path: Path) -> 
     return name
 
 
-def _statistics(part: Part, stated: Any, path: Path) -> vec_normalize.Statistics | None:
+def _statistics(part: Part, stated: Any, path: Path) -> vec_normalize.NormalizerStatistics | None:
     """VecNormalize's, if the user names them. Any that only lie near may be another model's."""
     if isinstance(stated, str):
-        return vec_normalize.read(path.parent / user_path(stated), part.size)
+        return vec_normalize.read_statistics(path.parent / user_path(stated), part.size)
     if stated is not None and stated is not False:
         raise InputError(f"vec_normalize in {_facts_path(path)} must be a file's name in quotes, or false.")
     if stated is False or np.dtype(part.dtype).kind != "f":  # its inputs would round normalised values off
@@ -211,7 +211,7 @@ def _statistics(part: Part, stated: Any, path: Path) -> vec_normalize.Statistics
 
 
 def _input_scaling(
-    part: Part, is_cnn: bool, statistics: vec_normalize.Statistics | None
+    part: Part, is_cnn: bool, statistics: vec_normalize.NormalizerStatistics | None
 ) -> tuple[dict[str, np.ndarray], float]:
     """Our normaliser's arrays, and the factor from our network's inputs to those that the weights expect."""
     if statistics is None:  # its MLP takes an image's pixels as they are, and ours takes them in [0, 1]

@@ -17,7 +17,7 @@ _CLASSES = (b"VecNormalize", b"RunningMeanStd")  # what `save` and the older `sa
 _FLAGS = {"NEWTRUE": True, "NEWFALSE": False}
 
 
-class Statistics(NamedTuple):
+class NormalizerStatistics(NamedTuple):
     rows: float
     mean: np.ndarray
     variance: np.ndarray  # with VecNormalize's epsilon
@@ -30,12 +30,12 @@ def near(model: Path, size: int) -> list[Path]:
     found = []
     for path in sorted({path for pattern in patterns for path in model.parent.glob(pattern)}):
         with contextlib.suppress(InputError):
-            if path.name != "ret_rms.pkl" and read(path, size):
+            if path.name != "ret_rms.pkl" and read_statistics(path, size):
                 found.append(path)
     return found
 
 
-def read(path: Path, size: int) -> Statistics | None:
+def read_statistics(path: Path, size: int) -> NormalizerStatistics | None:
     """Those of observations with `size` elements, or None if VecNormalize left observations alone."""
     try:
         with path.open("rb") as file:
@@ -58,7 +58,7 @@ def read(path: Path, size: int) -> Statistics | None:
     if mean.size != size:
         raise InputError(f"{path} is for observations of {mean.size} numbers, and the model takes {size}.")
     epsilon, limit = _option(constants, "epsilon", 1e-8), _option(constants, "clip_obs", 10)
-    return Statistics(rows, mean, variance + epsilon, limit)
+    return NormalizerStatistics(rows, mean, variance + epsilon, limit)
 
 
 def _after(constants: list[Any], name: str, kind: Any) -> Any:

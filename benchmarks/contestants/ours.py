@@ -8,14 +8,15 @@ from typing import TextIO
 
 from turns import Turns
 
-from acktr import ACKTR, Metrics, config
+from acktr import ACKTR, Metrics
+from acktr.config.values import parse_value
 
 CYCLE = 20  # new statistics after which the CNN's decompositions repeat
 PAUSE = 7  # after so many none is under way, so none goes on in the background of another's turn
 
 
 def main(env: str, seed: str, steps: str, *assignments: str) -> None:
-    settings = {key: config.parse_value(value) for key, value in (text.split("=") for text in assignments)}
+    settings = {key: parse_value(value) for key, value in (text.split("=") for text in assignments)}
     every_update = settings.pop("every_update", False)
     agent, turns = ACKTR(env, seed=int(seed), **settings), Turns()
 

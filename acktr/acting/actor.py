@@ -1,0 +1,75 @@
+"""A trained policy at work: from the environment's observations to its actions."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from acktr.errors import InputError
+
+if TYPE_CHECKING:
+    from acktr.policies import ActorCritic
+
+
+class Actor:
+    """`actor(observation)` gives an action, and carries a recurrent policy's memory. See `ACKTR.actor`."""
+
+    def __init__(self, policy: ActorCritic, rng: np.random.Generator | None) -> None:
+        self._policy, self._rng = policy, rng
+        self._state: np.ndarray | None = None
+
+    def __call__(self, observation: Any, action_mask: Any = None) -> Any:
+        """Takes one raw observation, or a batch with a row for each of several episodes."""
+        observations, actions = self._policy.observations, self._policy.actions
+        batch = observations.batch_shape(observation)
+        packed = observations.pack(observation, batch).reshape(-1, *observations.shape)
+        if packed.dtype.kind == "f" and not np.isfinite(packed).all():
+            raise InputError("The observation is not finite.")
+        if stray := observations.stray(packed):
+            raise InputError(stray[1])
+        masks = masks_for(self._policy, action_mask, len(packed))
+        chosen = self._act(packed, masks)
+        return chosen if batch else chosen[0, ...] if actions.low else chosen[0]
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "An actor follows its agent, and so cannot be copied. Copy the agent, and take its actor."
+        )
+
+    def reset(self, which: Any = None) -> None:
+        """Call it when an episode starts. In a batch, `which` marks the rows whose episodes do."""
+        if which is None:
+            self._state = None
+        elif self._state is not None:
+            self._state = self._state.copy()
+            self._state[which] = 0
+
+    def _go_on(self, packed: np.ndarray, masks: np.ndarray | None, starts: np.ndarray | None) -> np.ndarray:
+        self.reset(starts)
+        return self._act(packed, masks)
+
+    def _act(self, packed: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        policy = self._policy
+        state = (
+            self._state if self._state is not None and policy.state_size else policy.blank_state(len(packed))
+        )
+        if len(state) != len(packed):
+            raise InputError(
+                f"This actor remembers {len(state)} episodes, not {len(packed)}. Call reset first."
+            )
+        behaviour = policy.behaviour()
+        seen = behaviour.forward(policy.prepare(packed), state, policy.recurrent)
+        self._state, noise = seen.state, 0 if self._rng is None else behaviour.noise(self._rng, len(packed))
+        return behaviour.decode(behaviour.choose(seen.outputs, noise, masks))
+
+
+def masks_for(policy: ActorCritic, action_mask: Any, count: int) -> np.ndarray | None:
+    """[count, logits], from what the user passed. True allows every action."""
+    if action_mask is None and policy.masked:
+        raise InputError(
+            "This policy was trained under action masks, and would choose illegal actions without one. "
+            "Pass the environment's as action_mask=, or True to allow all."
+        )
+    is_free = action_mask is None or action_mask is True
+    return None if is_free else policy.actions.checked_masks(action_mask, count)

@@ -1,0 +1,5 @@
+"""The `acktr` command."""
+
+from acktr.cli.flags import main
+
+__all__ = ["main"]

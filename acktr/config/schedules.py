@@ -1,0 +1,92 @@
+"""Schedules and random seeds. They follow from the settings and the counters, and so need no saving."""
+
+import enum
+import math
+import sys
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+
+from acktr.config.settings import Settings
+
+_RATES: Mapping[str, Callable[[float], float]] = {  # of the share of the budget that is left
+    "constant": lambda left: 1,
+    "linear": lambda left: left,
+    "middle_drop": lambda left: left if left >= 0.75 else 0.075,
+    "double_linear_con": lambda left: max(2 * left - 1, 0.125),
+    "double_middle_drop": lambda left: left if left >= 0.75 else 0.075 if left >= 0.25 else 0.125,
+}
+_LONGEST_HORIZON = 1000  # steps, which horizon_scale does not go beyond
+_LONG_RUN = 1_000_000  # steps, from which max_kl_per_action holds as it is
+_MEMORY = 50  # updates, of the moving averages
+_LEAST_KL_SHARE = 0.002  # far below it, rounding would decide a measured KL
+_CALM_VARIANCE = 1e-4  # of advantages from normalised rewards; less is mostly the critic's error
+
+
+class Stream(enum.IntEnum):
+    WEIGHTS, ENVIRONMENTS, ACTIONS, CURVATURE, PREDICTION, EVALUATION = range(6)
+
+
+def seeds(settings: Settings, stream: Stream, counter: int = 0) -> np.random.SeedSequence:
+    return np.random.SeedSequence(settings.seed, spawn_key=(int(stream), counter))
+
+
+def kl_bound(settings: Settings, steps: int, continuous_actions: int) -> float:
+    """Falls linearly towards zero at the end of the budget, or sooner, but not below its floor."""
+    if settings.optimizer != "kfac":
+        return math.nan
+    haste = math.sqrt(max(_LONG_RUN / settings.steps, 1))  # a short run has no time to drift, or to lose
+    first = min(settings.max_kl, haste * settings.max_kl_per_action * continuous_actions or math.inf)
+    span = min(settings.steps, settings.max_kl_steps or math.inf)
+    return first * max(1 - steps / span, settings.max_kl_floor)
+
+
+def kl_share(settings: Settings, variance: float, usual: float) -> float:
+    """How much of the bound a batch gets, by the variance of its advantages.
+
+    With equal steps, the rare batch in which a robot falls would count for no more than any other. The policy
+    would then take risks until it fell in most of them.
+    """
+    if not (settings.usual_kl_share and usual):
+        return settings.usual_kl_share or 1
+    usual += _CALM_VARIANCE if settings.normalize_rewards else 0
+    return min(max(settings.usual_kl_share * variance / usual, _LEAST_KL_SHARE), 1)
+
+
+def moving_average(average: float, value: float, updates: int) -> float:
+    """After one more batch. An average of 0 counts as unknown."""
+    return average + (value - average) / (min(updates + 1, _MEMORY) if average else 1)
+
+
+def discount(settings: Settings, mean: float, square: float, episode_lengths: Iterable[int]) -> float:
+    """From the rewards' mean and mean square. Where they mostly cancel, a short horizon would mislead.
+
+    It does not outgrow the shortest episode: a robot that can fall would settle for a slow, safe gait.
+    """
+    deviation = math.sqrt(max(square - mean**2, 0))
+    wanted = settings.horizon_scale * deviation / max(abs(mean), sys.float_info.min)
+    horizon = min(wanted, _LONGEST_HORIZON, *episode_lengths)
+    return max(settings.gamma, 1 - 1 / horizon) if horizon else settings.gamma
+
+
+def critic_lambda(settings: Settings, gamma: float) -> float:
+    """The λ of the critic's targets. Under a raised discount they reach further by the same factor."""
+    if settings.critic_targets == "returns":
+        return 1
+    if gamma <= settings.gamma:
+        return settings.gae_lambda
+    return 1 - (1 - settings.gae_lambda) * (1 - gamma) / (1 - settings.gamma)
+
+
+def learning_rate(settings: Settings, steps: int) -> float:
+    first = settings.learning_rate if settings.optimizer == "kfac" else settings.first_order_rate
+    return first * _RATES[settings.learning_rate_schedule](1 - steps / settings.steps)
+
+
+def rate_change(settings: Settings, rate: float, kl: float) -> float:
+    """The 2017 rule: by 1.5 if the KL missed its target by a factor of 2, within rates of 1e-8 to 1."""
+    if settings.target_kl and kl > 2 * settings.target_kl:
+        return min(max(1 / 1.5, 1e-8 / rate), 1)
+    if settings.target_kl and kl < settings.target_kl / 2:
+        return max(min(1.5, 1 / rate), 1)
+    return 1

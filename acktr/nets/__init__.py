@@ -1,0 +1,1 @@
+"""The parts that a policy's networks are built from."""

@@ -1,0 +1,89 @@
+"""The layers that policies are built from."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from acktr.nets.weights import Weights
+
+Activations = dict[str, tf.Tensor]  # by layer
+
+
+class Ops(NamedTuple):
+    """Dense and recurrent layers also run in NumPy, as a TensorFlow call costs as much as a vector step."""
+
+    read: Callable[[tf.Variable], Any]
+    matmul: Callable[[Any, Any], Any]
+    concat: Callable[[Sequence[Any], int], Any]
+    exp: Callable[[Any], Any]
+    activations: Mapping[str, Callable[[Any], Any]]
+
+
+TENSORFLOW = Ops(
+    lambda variable: variable,
+    operator.matmul,
+    tf.concat,
+    tf.exp,
+    {"linear": lambda x: x, "tanh": tf.tanh, "relu": tf.nn.relu, "elu": tf.nn.elu},
+)
+_NUMPY_ACTIVATIONS: Mapping[str, Callable[[Any], Any]] = {
+    "linear": lambda x: x,
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+    "elu": lambda x: np.maximum(x, np.expm1(np.minimum(x, 0))),
+}
+
+
+def numpy_ops(read: Callable[[tf.Variable], np.ndarray]) -> Ops:
+    return Ops(read, np.ndarray.dot, np.concatenate, np.exp, _NUMPY_ACTIVATIONS)  # `@` takes longer to call
+
+
+class Affine:
+    """A dense layer, or with a kernel of rank 4 a convolution. Its bias starts at zero.
+
+    `activation` is the dense layer's.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        name: str,
+        shape: Sequence[int],
+        activation: str = "linear",
+        gain: float | None = None,
+    ) -> None:
+        self.name, self.kernel = name, weights.kernel(f"{name}/kernel", shape, gain)
+        self.bias = weights.add(f"{name}/bias", shape[-1:], lambda: np.zeros(shape[-1]))
+        self._activation = activation
+
+    def dense(self, ops: Ops) -> Callable[[Any], Any]:
+        """In NumPy, the function at the present weights."""
+        kernel, bias, matmul = ops.read(self.kernel), ops.read(self.bias), ops.matmul
+        activation = ops.activations[self._activation]
+        return lambda x: activation(matmul(x, kernel) + bias)
+
+    def convolve(self, x: tf.Tensor, stride: int = 1, padding: str = "VALID") -> tf.Tensor:
+        return tf.nn.bias_add(tf.nn.conv2d(x, self.kernel, stride, padding), self.bias)
+
+    def rectify(self, x: tf.Tensor, stride: int, leak: float) -> tf.Tensor:
+        """`convolve`, and a ReLU with that slope below zero."""
+        y = self.convolve(x, stride)
+        return tf.nn.leaky_relu(y, leak) if leak else tf.nn.relu(y)
+
+    def recall(self, x: tf.Tensor, stride: int, leak: float, y: tf.Tensor) -> tf.Tensor:
+        """`rectify`, whose result y is known. Only the backward pass is computed."""
+
+        @tf.custom_gradient
+        def known(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, Any]:
+            def backward(dy: tf.Tensor) -> list[tf.Tensor]:
+                # This forward pass is pruned from the graph.
+                unused = tf.nn.bias_add(tf.nn.conv2d(x, kernel, stride, "VALID"), bias)
+                through = tf.raw_ops.LeakyReluGrad(gradients=dy, features=y, alpha=leak)
+                return tf.gradients(unused, [x, kernel, bias], through)
+
+            return y, backward
+
+        return known(x, tf.convert_to_tensor(self.kernel), tf.convert_to_tensor(self.bias))

@@ -1,0 +1,1 @@
+"""Reads logs, ours and other trainers', and draws their curves."""
