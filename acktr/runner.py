@@ -1,20 +1,17 @@
-"""Collects rollouts, and turns their rewards into advantages and returns."""
+"""Collects rollouts: the policy acts in its environments, and what happened is written down."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from acktr.common.episodes import Episode, EpisodeTracker, ages_after
-from acktr.common.returns import generalized_advantages
-from acktr.common.rewards import RewardNormalizer
 from acktr.common.stagger import Stagger
 from acktr.common.stopwatch import Stopwatch
 from acktr.common.vector import Environments, Step, checked_step, require_finite, require_in_space
-from acktr.config.schedules import critic_lambda
 from acktr.config.settings import Settings
 from acktr.errors import RunWarning
 from acktr.nets.behaviour import Pass
@@ -31,24 +28,46 @@ _IN_STEP = (
 
 
 class Rollout(NamedTuple):
-    """Arrays have one row per step of an environment, in the order [T, environments] flattened."""
+    """T steps of E environments. An array has N = T · E rows, and row t · E + e is step t of number e."""
 
+    environments: int  # E
+
+    # What the policy was given.
     observations: np.ndarray  # raw, packed
-    adapted: bool  # whether the normalisers have them already
     inputs: list[Any]  # as the networks saw them; on a GPU, images are tensors there
-    outputs: np.ndarray  # the policy's: logits or means
-    actions: np.ndarray  # as sampled, before any clipping
-    masks: np.ndarray | None
-    starts: np.ndarray  # the memory was cleared before this step
+    context: list[Any]  # any further inputs, which the networks take from the memory
+    states: np.ndarray  # the memory before the step
+    starts: np.ndarray  # the memory was cleared before the step
+    masks: np.ndarray | None  # the legal actions
+
+    # What it made of that.
+    outputs: np.ndarray  # logits, or the means of actions
     values: np.ndarray
-    advantages: np.ndarray
-    reassess: Callable[[], np.ndarray]  # the advantages under the critic's latest weights
-    returns: np.ndarray
-    rewards: np.ndarray  # before any scaling, and without an offset that is no part of the task
+    actions: np.ndarray  # as sampled, before any clipping
+    std: np.ndarray | None  # of continuous actions, which is the same in every row
+    activations: list[dict[str, Any]]  # of the actor's convolutions at each of the T steps, if they were kept
+
+    # What came of it.
+    rewards: np.ndarray  # raw
+    terminal: np.ndarray  # nothing more can be earned after the step
+    cut: np.ndarray  # the episode was ended from outside, as by a time limit
     valid: np.ndarray  # false where a step only reset its environment
-    state: np.ndarray  # [environments, state_size]: the memory before the first step
-    episodes: list[Episode]
-    activations: list[dict[str, Any]]  # of the actor's convolutions at each step, if they were kept
+    episodes: list[Episode]  # those that ended
+
+    # Where steps led that have no next row: the E last steps, and then those that were cut.
+    final_inputs: list[Any]
+    final_states: np.ndarray
+
+    may_idle: bool  # whether these environments ever take steps that are not valid
+    is_normalized: bool  # whether the normalisers have counted these observations already
+
+    @property
+    def ended(self) -> np.ndarray:
+        return self.terminal | self.cut
+
+    def by_step(self, rows: np.ndarray) -> np.ndarray:
+        """[N] → [T, E]."""
+        return rows.reshape(-1, self.environments)
 
 
 class _Move(NamedTuple):
@@ -63,116 +82,106 @@ class _Move(NamedTuple):
 
 
 class Runner:
+    """Episodes, and a recurrent policy's memory, carry on from one rollout to the next."""
+
     def __init__(
         self,
         environments: Environments,
         policy: ActorCritic,
         settings: Settings,
+        stopwatch: Stopwatch,
         time_limit: int | None = None,
         team: Team = ALONE,
     ) -> None:
-        self.environments, self._policy, self._settings, self._team = environments, policy, settings, team
-        self._normalize_rewards = RewardNormalizer(policy.reward_units, environments.count)
+        self.environments, self._policy, self._settings = environments, policy, settings
+        self._stopwatch, self._team = stopwatch, team
+        self.steps_in_rollout = 0
         self._tracker = EpisodeTracker(environments.count)
         self._observations: np.ndarray | None = None
-        self._state, self._starts = policy.blank_state(environments.count), np.ones(environments.count, bool)
-        self.steps_in_rollout = 0
+        self._state = policy.blank_state(environments.count)
+        self._starts = np.ones(environments.count, bool)
         self._ages = np.zeros(environments.count, int)  # of the episodes in progress
         shares = np.arange(settings.num_envs, 0, -1)[team.own] / settings.num_envs
         self._stagger = Stagger(shares, time_limit) if settings.stagger_episodes else None
 
-    def collect(self, rng: np.random.Generator, gamma: float, stopwatch: Stopwatch) -> Rollout:
+    def collect(self, rng: np.random.Generator) -> Rollout:
         """Steps every environment `rollout_steps` times, with the weights and the normalisers frozen."""
-        policy, settings, moves = self._policy, self._settings, self._play(rng, stopwatch)
-        rewards = np.empty((len(moves), self.environments.count))
+        policy, count = self._policy, self.environments.count
+        moves = self._play(rng)
+
+        rewards = np.empty((len(moves), count))  # these are [T, E]
         terminated, truncated, life_lost, idle = np.empty((4, *rewards.shape), bool)
         for t, step in enumerate(move.step for move in moves):
             rewards[t], terminated[t], truncated[t] = step.rewards, step.terminated, step.truncated
             life_lost[t], idle[t] = step.life_lost, step.idle
-        terminal = terminated | (life_lost & settings.episodic_life)
-        ended, starts = terminal | truncated, np.vstack([self._starts, terminated | truncated | idle])
+        terminal = terminated | (life_lost & self._settings.episodic_life)
+        cut = truncated & ~terminal
+        starts = np.vstack([self._starts, terminated | truncated | idle])
         self._starts = starts[-1]
-        ages, units = ages_after(self._ages, ended, ~idle), policy.reward_units
-        self._ages = np.where(ended[-1], 0, ages[-1])
-        if settings.normalize_rewards or self._stagger:
-            units.lifetimes = units.lifetimes.after(ages, terminal, self._team)
-        if self._stagger:
-            self._stagger.record(ages, ended, truncated | (not units.lifetimes.vary))
+        self._count_ages(terminal, truncated, idle)
 
         observations = np.concatenate([move.observations for move in moves])
         require_in_space(policy.observations, observations, idle)
-        if adapted := any(not moments.count for moments in policy.moments.values()):
+        if is_first := policy.preprocessor.is_new:
             # The first rollout has no normaliser yet. A new policy ignores its inputs, so it may get one now.
-            policy.adapt(observations, self.environments.count, self._team)
-            moves = [move if move.seen.values is None else self._look_again(move) for move in moves]
-        inputs = policy.prepare_again(observations, [move.seen.sent for move in moves])
+            policy.preprocessor.adapt(observations, count, self._team)
+            moves = [self._look_again(move) for move in moves]
+        inputs = policy.preprocessor.prepare_again(observations, [move.seen.sent for move in moves])
         states = np.concatenate([move.state for move in moves])
-        if moves[0].seen.values is None:  # one pass over all rows is quicker than one for each step
-            outputs, values, _, further, *_ = policy.behaviour().forward(inputs, states)
-        else:
-            outputs = np.concatenate([move.seen.outputs for move in moves])
-            values, further = np.concatenate([move.seen.values for move in moves]), []
+        outputs, values, context = self._networks_view(moves, inputs, states)
+        final_observations, final_states = self._final(moves, cut)
 
-        rewards = earned = settings.reward_scale * (np.sign(rewards) if settings.clip_rewards else rewards)
-        if settings.normalize_rewards:
-            rewards = self._normalize_rewards(earned, terminal, ended, ~idle, gamma, self._team)
-            earned = units.earned(earned)
-        next_values = self._next_values(moves, terminal, truncated & ~terminal)
-
-        def estimate(values: np.ndarray, gae_lambda: float = settings.gae_lambda) -> np.ndarray:
-            now = values.reshape(rewards.shape)
-            found = generalized_advantages(rewards, now, next_values(now), ended, gamma, gae_lambda)
-            return found.astype(np.float32).ravel()
-
-        def reassess() -> np.ndarray:
-            policy.refresh()
-            return estimate(policy.behaviour().forward(inputs, states).values)
-
-        advantages, reach = estimate(values), critic_lambda(settings, gamma)
         return Rollout(
+            environments=count,
             observations=observations,
-            adapted=adapted,
-            inputs=inputs + further,
-            outputs=outputs,
-            actions=np.concatenate([move.actions for move in moves]),
-            masks=self._masks(moves),
+            inputs=inputs,
+            context=context,
+            states=states,
             starts=starts[:-1].ravel(),
+            masks=self._masks(moves),
+            outputs=outputs,
             values=values,
-            advantages=advantages,
-            reassess=reassess,
-            returns=values + (advantages if reach == settings.gae_lambda else estimate(values, reach)),
-            rewards=earned.ravel(),
-            valid=~idle.ravel(),
-            state=moves[0].state,
-            episodes=[episode for move in moves for episode in self._tracker.record(move.step)],
+            actions=np.concatenate([move.actions for move in moves]),
+            std=policy.behaviour().std,
             activations=[move.seen.activations for move in moves if move.seen.activations],
+            rewards=rewards.ravel(),
+            terminal=terminal.ravel(),
+            cut=cut.ravel(),
+            valid=~idle.ravel(),
+            episodes=self._episodes(moves),
+            final_inputs=policy.preprocessor.prepare(final_observations),
+            final_states=final_states,
+            may_idle=self.environments.idles,
+            is_normalized=is_first,
         )
 
-    def _play(self, rng: np.random.Generator, stopwatch: Stopwatch) -> list[_Move]:
+    def _play(self, rng: np.random.Generator) -> list[_Move]:
         """Does only what the next step needs: a simulator leaves the caches cold, so calls are dear."""
         policy, settings, environments = self._policy, self._settings, self.environments
-        behaviour, self.steps_in_rollout = policy.behaviour(), 0
+        behaviour, prepare, lap = policy.behaviour(), policy.preprocessor.prepare, self._stopwatch.lap
+        self.steps_in_rollout = 0
         if self._observations is None:
             self._observations = environments.reset()
             require_finite("first observation", self._observations)
         if self._stagger and (due := self._stagger.due(self._ages)).any():
             self._observations = self._cut_short(due, self._observations)
         longest = settings.rollout_steps * (2 if settings.whole_episodes else 1)
-        reuses = not policy.recurrent and longest * self._observations.nbytes <= _REUSE_BYTES
+        keeps_activations = not policy.recurrent and longest * self._observations.nbytes <= _REUSE_BYTES
+
         moves: list[_Move] = []
         for noise in behaviour.noise(rng, longest, settings.num_envs)[:, self._team.own]:
             observations, state, masks = self._observations, self._state, environments.masks
-            seen = behaviour.forward(policy.prepare(observations), state, policy.recurrent)
+            seen = behaviour.forward(prepare(observations), state, policy.recurrent)
             actions = behaviour.choose(seen.outputs, noise, masks)
             decoded = behaviour.decode(actions)
-            stopwatch.lap("acting")
+            lap("acting")
             step = environments.step(decoded)
-            stopwatch.lap("environments")
+            lap("environments")
             self._observations = checked_step(step).observations
             self.steps_in_rollout += settings.num_envs
             if state.size:
                 self._state = np.where(step.starts[:, None], np.float32(0), seen.state)
-            if not reuses:
+            if not keeps_activations:
                 seen.activations.clear()
             moves.append(_Move(observations, state, masks, seen, actions, step))
             if len(moves) >= settings.rollout_steps and step.starts.all():
@@ -185,40 +194,57 @@ class Runner:
             self._stagger = None
             warnings.warn(_IN_STEP, RunWarning, stacklevel=1)
             return observations
-        observations, self._ages[which] = observations.copy(), 0
+        observations = observations.copy()
         observations[which] = self.environments.restart(which)
         require_finite("first observation", observations)
-        self._state, self._starts = np.where(which[:, None], np.float32(0), self._state), self._starts | which
-        self._normalize_rewards.forget(which)
+        self._state = np.where(which[:, None], np.float32(0), self._state)
+        self._starts, self._ages[which] = self._starts | which, 0
         self._tracker.forget(which)
         return observations
 
+    def _count_ages(self, terminal: np.ndarray, truncated: np.ndarray, idle: np.ndarray) -> None:
+        """How long episodes last decides where they are staggered, and what the rewards' offset means."""
+        ended, units = terminal | truncated, self._policy.reward_units
+        ages = ages_after(self._ages, ended, ~idle)
+        self._ages = np.where(ended[-1], 0, ages[-1])
+        if self._settings.normalize_rewards or self._stagger:
+            units.lifetimes = units.lifetimes.after(ages, terminal, self._team)
+        if self._stagger:
+            self._stagger.record(ages, ended, at_limit=truncated | (not units.lifetimes.vary))
+
     def _look_again(self, move: _Move) -> _Move:
         """What acting has kept of a pass must agree with the normaliser."""
-        inputs = self._policy.prepare_again(move.observations, [move.seen.sent])
+        if move.seen.values is None:
+            return move
+        inputs = self._policy.preprocessor.prepare_again(move.observations, [move.seen.sent])
         seen = self._policy.behaviour().forward(inputs, move.state)
         return move._replace(seen=seen if move.seen.activations else seen._replace(activations={}))
 
-    def _next_values(
-        self, moves: Sequence[_Move], terminal: np.ndarray, cut: np.ndarray
-    ) -> Callable[[np.ndarray], np.ndarray]:
-        """V → V′, both [T, environments]. A time limit bootstraps from the true last observation."""
-        last, count = [(self._observations, self._state)], self.environments.count
+    def _networks_view(
+        self, moves: Sequence[_Move], inputs: list[Any], states: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, list[Any]]:
+        """The outputs, the values and the context of all rows."""
+        if moves[0].seen.values is None:  # one pass over all rows is quicker than one for each step
+            seen = self._policy.behaviour().forward(inputs, states)
+            return seen.outputs, seen.values, seen.context
+        outputs = np.concatenate([move.seen.outputs for move in moves])
+        return outputs, np.concatenate([move.seen.values for move in moves]), []
+
+    def _final(self, moves: Sequence[_Move], cut: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A cut episode's true last observation is not the one that its environment goes on with."""
+        observations, states = [self._observations], [self._state]
         for t in np.flatnonzero(cut.any(axis=1)).tolist():
-            last.append((moves[t].step.final_observations[cut[t]], moves[t].seen.state[cut[t]]))
-        observations, state = map(np.concatenate, zip(*last, strict=True))
-        inputs = self._policy.prepare(observations)
+            observations.append(moves[t].step.final_observations[cut[t]])
+            states.append(moves[t].seen.state[cut[t]])
+        return np.concatenate(observations), np.concatenate(states)
 
-        def shift(values: np.ndarray) -> np.ndarray:
-            beyond = self._policy.behaviour().forward(inputs, state).values
-            after = np.concatenate([values[1:], beyond[None, :count]])
-            after[cut], after[terminal] = beyond[count:], 0
-            return after
-
-        return shift
+    def _episodes(self, moves: Sequence[_Move]) -> list[Episode]:
+        ended = (episode for move in moves for episode in self._tracker.record(move.step))
+        return [episode._replace(environment=episode.environment + self._team.first) for episode in ended]
 
     def _masks(self, moves: Sequence[_Move]) -> np.ndarray | None:
         if all(move.masks is None for move in moves):
             return None
-        self._policy.masked, free = True, np.ones((self.environments.count, self._policy.actions.size), bool)
+        self._policy.masked = True
+        free = np.ones((self.environments.count, self._policy.actions.size), bool)
         return np.concatenate([free if move.masks is None else move.masks for move in moves])

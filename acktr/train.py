@@ -1,7 +1,6 @@
 """The training loop. `python -m acktr.train` is `acktr train`."""
 
-import functools
-import math
+import dataclasses
 import runpy
 import sys
 import time
@@ -10,113 +9,84 @@ from collections.abc import Callable
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from acktr.algorithm.interface import Trainer, Update, UpdatePlan
+from acktr.algorithm.interface import UpdatePlan, UpdateReport
 from acktr.common.episodes import Episode
-from acktr.common.returns import explained_variance
-from acktr.common.stopwatch import Stopwatch
 from acktr.common.vector import EnvironmentFault
-from acktr.config.schedules import discount, kl_bound, learning_rate, moving_average, rate_change
+from acktr.config.schedules import discount, kl_bound, learning_rate, rate_change
 from acktr.config.settings import Settings
 from acktr.errors import TrainingError
 from acktr.runs.metrics import Metrics, Progress
 from acktr.runs.signals import Signals
+from acktr.runs.state import RunState
 
 _MAX_SKIPS_IN_A_ROW = 10
 
 
 def train(
-    trainer: Trainer,
-    settings: Settings,
-    progress: Progress,
+    run: RunState,
     end: int,
-    continuous_actions: int,
     evaluate: Callable[[], float],
-    report: Callable[[Metrics, list[Episode]], bool],
+    publish: Callable[[Metrics, list[Episode]], bool],
     signals: Signals,
-    stopwatch: Stopwatch,
 ) -> None:
-    """Orders updates until `progress` reaches `end`, or `report` returns False.
-
-    The schedules run out at `settings.steps`.
-    """
+    """Has the run's trainer update it until step `end`, or until `publish` returns False."""
+    trainer, progress = run.trainer, run.progress
+    assert trainer
+    settings = dataclasses.replace(run.settings, steps=progress.budget)  # where the schedules run out
     started, goes_on = time.perf_counter() - progress.seconds, True
     # NumPy's products are too small to gain from threads, which would only fight the environments' own.
     with threadpool_limits(1, "blas"):
         while goes_on and progress.steps < end:
-            stopwatch.lap("other")
-            before = progress.steps
-            max_kl = kl_bound(settings, before, continuous_actions)
-            rate = learning_rate(settings, before) * progress.rate_factor
-            lengths = (episode.length for episode in progress.episodes)
-            gamma = discount(settings, progress.reward_mean, progress.reward_square, lengths)
-            order = UpdatePlan(before, progress.updates, max_kl, rate, gamma, progress.usual_variance)
-            update = trainer.update(order, stopwatch, signals.allowed)
-            stopwatch.warmed_up()
+            run.stopwatch.lap("other")
+            plan = plan_update(settings, progress, len(run.policy.actions.low))
+            report = trainer.update(plan, signals.allowed)
+            run.stopwatch.warmed_up()
 
-            _count(progress, update, rate_change(settings, rate, update.report.kl))
+            progress.record(report, rate_change(settings, plan.learning_rate, report.actor.kl))
             progress.seconds = time.perf_counter() - started
-            metrics = _metrics(progress, order, update)
+            metrics = Metrics.of(progress, plan, report)
             try:
-                if (every := settings.eval_every) and progress.steps // every > before // every:
-                    with signals.allowed():
-                        metrics = metrics._replace(eval_return=evaluate())
-            except EnvironmentFault as fault:
-                fault.step = progress.steps
-                raise
-            finally:  # the update is reported even if its evaluation fails
-                goes_on = report(metrics, update.episodes)
-
-            if progress.skips_in_a_row == _MAX_SKIPS_IN_A_ROW:
-                progress.skips_in_a_row = 0
-                raise TrainingError(
-                    f"{_MAX_SKIPS_IN_A_ROW} updates in a row were skipped, up to step {progress.steps:,}: "
-                    f"{update.report.skipped}. The largest observation was {update.largest_observation:.3g}, "
-                    f"and the largest return {np.abs(update.returns).max():.3g}."
-                )
+                if _is_evaluation_due(settings, plan.steps, progress.steps):
+                    metrics = metrics._replace(eval_return=_evaluation(evaluate, signals, progress.steps))
+            finally:  # the update is published even if its evaluation fails
+                goes_on = publish(metrics, report.episodes)
+            _stop_if_stuck(progress, report)
 
 
-def _count(progress: Progress, update: Update, rate_factor: float) -> None:
-    if update.report.skipped:
-        progress.skipped_updates += 1
-        progress.skips_in_a_row += 1
-    else:
-        _average_in(progress, update)
-        progress.rate_factor *= rate_factor
-        progress.skips_in_a_row = 0
-    progress.steps += len(update.values)
-    progress.updates += 1
-    progress.episodes += update.episodes
-
-
-def _metrics(progress: Progress, order: UpdatePlan, update: Update) -> Metrics:
-    report, values, returns = update.report, update.values.astype(float), update.returns.astype(float)
-    return Metrics(
-        eplenmean=progress.mean("length"),
-        eprewmean=progress.mean("score"),
-        explained_variance=explained_variance(values, returns),
-        fps=progress.steps / progress.seconds,
-        nupdates=progress.updates,
-        policy_entropy=report.policy_entropy,
-        policy_loss=report.policy_loss,
-        total_timesteps=progress.steps,
-        value_loss=float(np.mean(np.square(returns - values))),
-        kl=report.kl,
-        max_kl=order.max_kl,
-        vFv=report.vFv,
-        learning_rate=order.learning_rate,
-        time=progress.seconds,
-        scale=report.scale,
-        skipped_updates=progress.skipped_updates,
-        eval_return=math.nan,
+def plan_update(settings: Settings, progress: Progress, continuous_actions: int) -> UpdatePlan:
+    lengths = (episode.length for episode in progress.episodes)
+    return UpdatePlan(
+        steps=progress.steps,
+        updates=progress.updates,
+        max_kl=kl_bound(settings, progress.steps, continuous_actions),
+        learning_rate=learning_rate(settings, progress.steps) * progress.rate_factor,
+        gamma=discount(settings, progress.reward_mean, progress.reward_square, lengths),
+        usual_variance=progress.usual_variance,
+        new_statistics=progress.updates % settings.stats_interval == 0,
     )
 
 
-def _average_in(progress: Progress, update: Update) -> None:
-    average = functools.partial(moving_average, updates=progress.updates)
-    progress.usual_variance = average(progress.usual_variance, update.report.advantage_variance)
-    if (rewards := update.rewards).size:
-        progress.reward_mean = average(progress.reward_mean, float(rewards.sum()) / rewards.size)
-        progress.reward_square = average(progress.reward_square, float(rewards @ rewards) / rewards.size)
+def _is_evaluation_due(settings: Settings, before: int, after: int) -> bool:
+    return bool(settings.eval_every) and after // settings.eval_every > before // settings.eval_every
+
+
+def _evaluation(evaluate: Callable[[], float], signals: Signals, steps: int) -> float:
+    try:
+        with signals.allowed():
+            return evaluate()
+    except EnvironmentFault as fault:
+        fault.step = steps
+        raise
+
+
+def _stop_if_stuck(progress: Progress, report: UpdateReport) -> None:
+    if progress.skips_in_a_row == _MAX_SKIPS_IN_A_ROW:
+        progress.skips_in_a_row = 0  # so that a resumed run gets as many tries
+        raise TrainingError(
+            f"{_MAX_SKIPS_IN_A_ROW} updates in a row were skipped, up to step {progress.steps:,}: "
+            f"{report.skipped}. The largest observation was {report.largest_observation:.3g}, "
+            f"and the largest return {np.abs(report.returns).max():.3g}."
+        )
 
 
 if __name__ == "__main__":

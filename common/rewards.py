@@ -81,12 +81,12 @@ class RewardUnits:
 class RewardNormalizer:
     """Updates the `units` from each rollout, and gives its rewards in them. No reward is clipped."""
 
-    def __init__(self, units: RewardUnits, count: int) -> None:
-        self._units, self._returns = units, np.zeros(count)
+    def __init__(self, units: RewardUnits) -> None:
+        self._units, self._returns = units, np.zeros(1)  # it grows to one for each environment
 
     def forget(self, which: np.ndarray) -> None:
         """Drops the episodes in progress there."""
-        self._returns[which] = 0
+        self._returns = np.where(which, 0, self._returns)
 
     def __call__(
         self,

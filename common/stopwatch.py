@@ -18,6 +18,9 @@ PHASES = {
 
 class Stopwatch:
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self.seconds = dict.fromkeys(PHASES, 0.0)
         self.restart()
 

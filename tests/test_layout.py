@@ -14,6 +14,7 @@ LAYERS = [
     ["cli"],
     ["compat", "bench"],
     ["agent"],
+    ["learning"],
     ["cluster"],
     ["train"],
     ["acting", "plotting"],

@@ -45,7 +45,8 @@ class Actor:
             self._state = self._state.copy()
             self._state[which] = 0
 
-    def _go_on(self, packed: np.ndarray, masks: np.ndarray | None, starts: np.ndarray | None) -> np.ndarray:
+    def go_on(self, packed: np.ndarray, masks: np.ndarray | None, starts: np.ndarray | None) -> np.ndarray:
+        """For acktr's own environments, whose observations are packed and checked already."""
         self.reset(starts)
         return self._act(packed, masks)
 
@@ -59,7 +60,7 @@ class Actor:
                 f"This actor remembers {len(state)} episodes, not {len(packed)}. Call reset first."
             )
         behaviour = policy.behaviour()
-        seen = behaviour.forward(policy.prepare(packed), state, policy.recurrent)
+        seen = behaviour.forward(policy.preprocessor.prepare(packed), state, policy.recurrent)
         self._state, noise = seen.state, 0 if self._rng is None else behaviour.noise(self._rng, len(packed))
         return behaviour.decode(behaviour.choose(seen.outputs, noise, masks))
 

@@ -40,7 +40,7 @@ def export(policy: ActorCritic, path: Path) -> None:
         given = {spec.name: tensor for spec, tensor in zip(signature, tensors, strict=True)}
         inputs = [_prepare(policy, part, given[name]) for name, part in parts.items()]
         state = given["state"] if policy.state_size else tf.zeros([1, 0])
-        outputs, _, state, *_ = policy.stepper(TENSORFLOW)(inputs, state, policy.recurrent)
+        outputs, _, state, *_ = policy.networks.stepper(TENSORFLOW)(inputs, state, policy.recurrent)
         action = _decode(policy, outputs, given.get("action_mask"))
         return {"action": action} | ({"next_state": state} if policy.state_size else {})
 
@@ -55,7 +55,7 @@ def export(policy: ActorCritic, path: Path) -> None:
         )
     module = tf.Module()
     module.weights = [v if isinstance(v, tf.Variable) else v.value for v in policy.variables.values()]
-    module.backgrounds = [centred.variables for centred in policy.centred.values()]
+    module.backgrounds = [centred.variables for centred in policy.preprocessor.centred.values()]
     module.__call__ = act
     with replacing_within(path) as folder:
         try:
@@ -84,17 +84,17 @@ def _write_onnx(act: Any, signature: list[tf.TensorSpec], path: Path) -> None:
 
 
 def _prepare(policy: ActorCritic, part: Part, batch: tf.Tensor) -> tf.Tensor:
-    if policy.sees_image(part):
+    if policy.preprocessor.is_image(part):
         return tf.cast(batch, tf.float32)  # what the networks do with bytes does not convert to ONNX
     rows = tf.cast(tf.reshape(batch, [-1, math.prod(part.shape)]), tf.int64 if part.classes else tf.float64)
     if part.classes:
         elements, values = part.categories
         return tf.cast(tf.equal(tf.gather(rows, elements, axis=1), values), tf.float32)
-    if moments := policy.moments.get(part.name):
+    if moments := policy.preprocessor.moments.get(part.name):
         scores = (rows - moments.mean) * moments.inverse_std
         inside = _clip(scores, -LIMIT, LIMIT)
         excess = tf.cast(_clip(scores - inside, -_LARGEST, _LARGEST), tf.float32)
-        tail = 0 if policy.clips_observations else tf.sign(excess) * tf.math.log(1 + tf.abs(excess))
+        tail = 0 if policy.preprocessor.clips else tf.sign(excess) * tf.math.log(1 + tf.abs(excess))
         return tf.cast(inside, tf.float32) + tail
     return tf.cast((rows - part.black) / (part.white or 1), tf.float32)
 

@@ -1,69 +1,135 @@
-"""What the training loop asks of a trainer for one update, and what it hears back."""
+"""What the training loop asks for in one update, and what it hears back. This loads no TensorFlow."""
 
 import contextlib
+import enum
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from acktr.common.episodes import Episode
-from acktr.common.stopwatch import Stopwatch
+from acktr.runner import Rollout
 
 Interruptible = Callable[[], contextlib.AbstractContextManager[None]]  # where a signal may end the run
 
 
 class UpdatePlan(NamedTuple):
+    """What the schedules have decided for one update."""
+
     steps: int  # so far
-    updates: int
+    updates: int  # so far
     max_kl: float
     learning_rate: float
     gamma: float
-    usual_variance: float  # of the advantages; 0 while it is unknown
+    usual_variance: float = 0.0  # of the advantages; 0 while it is unknown
+    new_statistics: bool = True  # whether the curvature is estimated from this batch too
+
+
+class Skip(enum.IntEnum):
+    """Why a step was not taken, from the mildest cause to the gravest."""
+
+    NONE, KL, GRADIENT, STATISTICS = range(4)
+
+
+_SKIP_REASONS = {
+    Skip.KL: "no step along the natural gradient kept the KL within its bound",
+    Skip.GRADIENT: "the gradient was not finite",
+    Skip.STATISTICS: "the curvature statistics were not finite",
+}
+
+
+class ActorReport(NamedTuple):
+    loss: float  # with the entropy bonus
+    entropy: float
+    kl: float  # measured
+    vFv: float
+    scale: float  # what the trust region has left of the step
+    skip: Skip
 
 
 class UpdateReport(NamedTuple):
-    policy_loss: float  # with the entropy bonus
-    policy_entropy: float
-    kl: float  # the policy's, measured
-    vFv: float
-    scale: float
+    actor: ActorReport
+    critic_skip: Skip
     advantage_variance: float
-    skipped: str | None  # why the actor or the critic did not move
-
-
-class Update(NamedTuple):
-    report: UpdateReport
+    values: np.ndarray  # before the update, one for each transition
+    returns: np.ndarray  # the critic's targets
+    rewards: np.ndarray  # before any normalising, and without an offset that is no part of the task
     episodes: list[Episode]
-    values: np.ndarray  # one for each transition
-    returns: np.ndarray
-    rewards: np.ndarray
-    largest_observation: float  # looked for only if the update was skipped
+    largest_observation: float  # looked for only if a step was skipped
+
+    @classmethod
+    def of(
+        cls,
+        rollout: Rollout,
+        actor: ActorReport,
+        critic_skip: Skip,
+        advantage_variance: float,
+        returns: np.ndarray,
+        rewards: np.ndarray,
+    ) -> Self:
+        """Leaves out the rows that are no transitions."""
+        values, returns, rewards = (rows[rollout.valid] for rows in (rollout.values, returns, rewards))
+        largest = float(np.abs(rollout.observations).max()) if actor.skip or critic_skip else math.nan
+        return cls(
+            actor, critic_skip, advantage_variance, values, returns, rewards, rollout.episodes, largest
+        )
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        """The whole batch's, from those of its parts."""
-        reports, episodes, values, returns, rewards, largest = zip(*parts, strict=True)
-        figures = np.average([report[:-1] for report in reports], axis=0, weights=list(map(len, values)))
+        """The whole batch's, from those of a team's members. They all take or skip the same steps."""
+        shares = [len(part.values) for part in parts]
+
+        def mean(figure: Callable[[Self], float]) -> float:
+            return float(np.average([figure(part) for part in parts], weights=shares))
+
         return cls(
-            UpdateReport._make([*figures.tolist(), reports[0].skipped]),
-            [episode for own in episodes for episode in own],
-            np.concatenate(values),
-            np.concatenate(returns),
-            np.concatenate(rewards),
-            max(largest),
+            ActorReport(
+                loss=mean(lambda part: part.actor.loss),
+                entropy=mean(lambda part: part.actor.entropy),
+                kl=mean(lambda part: part.actor.kl),
+                vFv=mean(lambda part: part.actor.vFv),
+                scale=mean(lambda part: part.actor.scale),
+                skip=parts[0].actor.skip,
+            ),
+            critic_skip=parts[0].critic_skip,
+            advantage_variance=mean(lambda part: part.advantage_variance),
+            values=np.concatenate([part.values for part in parts]),
+            returns=np.concatenate([part.returns for part in parts]),
+            rewards=np.concatenate([part.rewards for part in parts]),
+            episodes=[episode for part in parts for episode in part.episodes],
+            largest_observation=max(part.largest_observation for part in parts),
         )
+
+    @property
+    def skipped(self) -> str:
+        """Why the actor or the critic did not move, in words. It is empty if both did."""
+        skips = {"actor": self.actor.skip, "critic": self.critic_skip}
+        return "; ".join(f"for the {who}, {_SKIP_REASONS[skip]}" for who, skip in skips.items() if skip)
+
+
+class Learner(Protocol):
+    """A learning method: it improves the policy that it was made with, one rollout at a time."""
+
+    def build(self, rollout: Rollout) -> None:
+        """Creates its state, for rollouts like this one. It is called once, before the first update."""
+
+    def update(self, rollout: Rollout, plan: UpdatePlan) -> UpdateReport: ...
+
+    def state(self) -> Mapping[str, Any]:
+        """The variables that a checkpoint keeps of it, by name. The policy's own are not among them."""
 
 
 class Trainer(Protocol):
-    """Trains the policy that it was given, in this process or in others."""
+    """Has rollouts collected and learned from, in this process or in others."""
 
     def start(self, backend: str, steps: int) -> str:
         """Opens the environments unless they are open, and returns their back end."""
 
-    def update(self, order: UpdatePlan, stopwatch: Stopwatch, interruptible: Interruptible) -> Update: ...
+    def update(self, plan: UpdatePlan, interruptible: Interruptible) -> UpdateReport: ...
 
     def arrays(self) -> Mapping[str, np.ndarray]:
-        """The optimizers' state."""
+        """The values of the learner's state."""
 
     def close(self) -> None:
         """Ends the environments and any workers. `start` goes on from here."""

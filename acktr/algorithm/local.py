@@ -1,86 +1,95 @@
 """One process's part in each update: its rollout, and the step that the whole team takes."""
 
-import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from acktr.algorithm.interface import Interruptible, Update, UpdatePlan
-from acktr.algorithm.on_policy import Learner
+from acktr.algorithm.interface import Interruptible, Learner, UpdatePlan, UpdateReport
+from acktr.algorithm.on_policy import OnPolicyLearner
+from acktr.algorithm.setup import Setup
 from acktr.common.randomness import GlobalRandomness
-from acktr.common.stopwatch import Stopwatch
 from acktr.common.task import Task
 from acktr.common.vector import EnvironmentFault
 from acktr.config.schedules import Stream, seeds
-from acktr.config.settings import Settings
-from acktr.policies import ActorCritic
-from acktr.runner import Runner
-from acktr.runtime.team import ALONE, Team
+from acktr.errors import InputError, TrainingError
+from acktr.runner import Rollout, Runner
 
 
 class LocalTrainer:
-    """`stored` is what `arrays` gave earlier. A team's rollouts are those that one process would collect."""
+    """A `Trainer`. A team's rollouts together are those that one process would collect.
 
-    def __init__(
-        self,
-        policy: ActorCritic,
-        task: Task,
-        settings: Settings,
-        stored: Mapping[str, np.ndarray],
-        team: Team = ALONE,
-    ) -> None:
-        self._policy, self._task, self._settings, self._team = policy, task, settings, team
-        self._stored, self._first_environment = stored, team.own.start or 0
-        self._runner: Runner | None = None
-        self._learner: Learner | None = None
+    `stored` is what `arrays` gave earlier. It is put in place at the first update.
+    """
+
+    def __init__(self, setup: Setup, task: Task, stored: Mapping[str, np.ndarray]) -> None:
+        self._setup, self._task, self._stored = setup, task, stored
         self._randomness = GlobalRandomness()
+        self._runner: Runner | None = None
+        self._is_built = False
+        with tf.device(setup.policy.device):
+            self._learner: Learner = OnPolicyLearner(setup)
 
     def start(self, backend: str, steps: int) -> str:
-        policy, settings, team = self._policy, self._settings, self._team
+        setup, settings, task = self._setup, self._setup.settings, self._task
         if self._runner is None:
             starts = seeds(settings, Stream.ENVIRONMENTS, steps)  # so that no episode is played twice
             with self._randomness.in_force():
-                environments = self._task.open(
-                    backend, settings.num_envs, starts, settings.env_timeout, team.own
-                )
-            self._runner = Runner(environments, policy, settings, self._task.time_limit, team)
-        if self._learner is None:
-            seed = int(seeds(settings, Stream.CURVATURE).generate_state(1)[0])
-            idles = self._runner.environments.idles
-            with tf.device(policy.device):
-                self._learner, self._stored = Learner(policy, settings, idles, seed, self._stored, team), {}
+                opened = task.open(backend, settings.num_envs, starts, settings.env_timeout, setup.team.own)
+            self._runner = Runner(
+                opened, setup.policy, settings, setup.stopwatch, task.time_limit, setup.team
+            )
         return self._runner.environments.backend
 
-    def update(self, order: UpdatePlan, stopwatch: Stopwatch, interruptible: Interruptible) -> Update:
-        runner, learner = self._runner, self._learner
-        assert runner and learner
-        rng = np.random.default_rng(seeds(self._settings, Stream.ACTIONS, order.updates))
-        with tf.device(self._policy.device):
-            try:
-                with self._randomness.in_force(), interruptible():
-                    rollout = runner.collect(rng, order.gamma, stopwatch)
-            except EnvironmentFault as fault:
-                fault.step = order.steps + runner.steps_in_rollout
-                fault.index = None if fault.index is None else fault.index + self._first_environment
-                raise
-            report = learner.update(rollout, order, stopwatch)
-        if not rollout.adapted:
-            self._policy.adapt(rollout.observations, runner.environments.count, self._team)
-        self._policy.refresh()
-        return Update(
-            report,
-            [e._replace(environment=e.environment + self._first_environment) for e in rollout.episodes],
-            rollout.values[rollout.valid],
-            rollout.returns[rollout.valid],
-            rollout.rewards[rollout.valid],
-            float(np.abs(rollout.observations).max()) if report.skipped else math.nan,
-        )
+    def update(self, plan: UpdatePlan, interruptible: Interruptible) -> UpdateReport:
+        policy = self._setup.policy
+        with tf.device(policy.device):
+            rollout = self._collect(plan, interruptible)
+            report = self._learn(rollout, plan)
+        if not rollout.is_normalized:  # only now, as the update must see the inputs that the actions saw
+            policy.preprocessor.adapt(rollout.observations, rollout.environments, self._setup.team)
+        policy.refresh()
+        return report
 
     def arrays(self) -> Mapping[str, np.ndarray]:
-        return self._learner.arrays() if self._learner else self._stored
+        if not self._is_built:
+            return self._stored
+        return {name: variable.numpy() for name, variable in self._state().items()}
 
     def close(self) -> None:
         if self._runner:
             runner, self._runner = self._runner, None
             runner.environments.close()
+
+    def _collect(self, plan: UpdatePlan, interruptible: Interruptible) -> Rollout:
+        assert self._runner
+        rng = np.random.default_rng(seeds(self._setup.settings, Stream.ACTIONS, plan.updates))
+        try:
+            with self._randomness.in_force(), interruptible():
+                return self._runner.collect(rng)
+        except EnvironmentFault as fault:
+            fault.step = plan.steps + self._runner.steps_in_rollout
+            fault.index = None if fault.index is None else fault.index + self._setup.team.first
+            raise
+
+    def _learn(self, rollout: Rollout, plan: UpdatePlan) -> UpdateReport:
+        try:
+            if not self._is_built:
+                if not self._stored:  # as with a run's best policy, which is saved without its curvature
+                    plan = plan._replace(new_statistics=True)
+                self._learner.build(rollout)
+                self._restore()
+            return self._learner.update(rollout, plan)
+        except tf.errors.OpError as error:
+            raise TrainingError(f"The update failed in TensorFlow: {error.message.strip()}") from error
+
+    def _restore(self) -> None:
+        for name, variable in self._state().items() if self._stored else ():
+            if name not in self._stored or self._stored[name].shape != variable.shape:
+                raise InputError(f"The checkpoint's {name} does not fit the network. Use init_from instead.")
+            variable.assign(self._stored[name])
+        self._is_built, self._stored = True, {}
+
+    def _state(self) -> dict[str, Any]:
+        return {f"optimizer/{name}": variable for name, variable in self._learner.state().items()}

@@ -1,124 +1,156 @@
-"""An objective's gradient, and the optimizers that descend it: K-FAC, or a first-order baseline."""
+"""A loss, its variables and their optimizer: K-FAC, or a first-order baseline."""
 
 import abc
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from acktr.algorithm.losses import Objective, Transitions
+from acktr.algorithm.gradients import Gradient, Loss, chunked_gradient, whole_gradient
+from acktr.algorithm.interface import Skip
+from acktr.algorithm.setup import Setup
+from acktr.algorithm.transitions import Transitions
+from acktr.config.schedules import Stream, seeds
+from acktr.config.settings import NETWORKS
+from acktr.config.step_settings import StepSettings
+from acktr.curvature.layers import KINDS
+from acktr.curvature.queue import schedule_for
 from acktr.curvature.variables import Variables
 from acktr.kfac import KfacOptimizer
 from acktr.nets.layers import Activations
+from acktr.nets.weights import Role, Weight
 
-_CHUNK = 160  # transitions per backward pass of a large network, which bounds the activations' memory
-SKIP_CAUSES = (
-    None,
-    "no step along the natural gradient kept the KL within its bound",
-    "the gradient was not finite",
-    "the curvature statistics were not finite",
-)
-Evaluation = tuple[list[tf.Tensor], list[tf.Tensor]]  # the gradients, and the figures to log
+_DEFAULT_BLOCKS = {  # by the setting `curvature`
+    "diagonal": dict.fromkeys(("dense", "conv", "depthwise", "bias"), "diagonal"),
+    "none": dict.fromkeys(KINDS, "identity"),
+}
 
 
-class Outcome(NamedTuple):
+class StepReport(NamedTuple):
     kl: tf.Tensor | float
     vFv: tf.Tensor | float
     scale: tf.Tensor
-    skip_cause: tf.Tensor  # an index into `SKIP_CAUSES`
+    skip: tf.Tensor  # the number of a `Skip`
 
 
 class Minimizer(abc.ABC):
-    """An objective, the variables that it trains, and their optimizer."""
+    """Its methods are traced into graphs, all but `build`, `state` and `queue_seconds`."""
 
-    optimizer: Any
+    has_curvature = False
 
-    def __init__(
-        self, objective: Callable[[Transitions], Objective], variables: Sequence[Any], in_chunks: bool
-    ) -> None:
-        self._objective, self.variables, self._in_chunks = objective, list(variables), in_chunks
+    def __init__(self, loss: Loss, variables: Sequence[Any], in_chunks: bool) -> None:
+        self._loss, self.variables, self._in_chunks = loss, list(variables), in_chunks
+
+    def gradient(self, batch: Transitions, by_step: Sequence[Activations] = ()) -> Gradient:
+        """`by_step` is what acting has computed at the present weights."""
+        if self._in_chunks:
+            return chunked_gradient(self._loss, self.variables, batch, by_step)
+        return whole_gradient(self._loss, self.variables, batch)
 
     @abc.abstractmethod
     def descend(
-        self, batch: Transitions, gradients: Sequence[tf.Tensor], schedule: tf.Tensor | None = None
-    ) -> Outcome:
-        """One step. `schedule` is a new KL bound and learning rate."""
+        self, batch: Transitions, gradients: Sequence[tf.Tensor], max_kl: Any = None, rate: Any = None
+    ) -> StepReport:
+        """Takes one step. Without a KL bound and a learning rate, it keeps those that it was made with."""
+
+    @abc.abstractmethod
+    def state(self) -> dict[str, tf.Variable]:
+        """The optimizer's variables, by their names in a checkpoint."""
 
     def build(self, batch: Transitions) -> None:  # noqa: B027
         """Creates any state that depends on the batch."""
 
-    def observe(self, batch: Transitions) -> None:  # noqa: B027
-        """Adds the batch to any curvature statistics."""
+    def update_statistics(self, batch: Transitions) -> None:  # noqa: B027
+        """Adds the batch to any estimate of the curvature."""
 
     def queue_seconds(self) -> dict[str, float]:
         """The time that decompositions have taken so far, by the stopwatch's phase."""
         return {}
 
-    def gradients(self, batch: Transitions, by_step: Sequence[Activations] = ()) -> Evaluation:
-        """`by_step` is what acting computed at the present weights. It spares a forward pass."""
-        if not self._in_chunks:
-            return self._evaluate(batch)
-        size, total = batch.returns.shape[0], None
-        weights = tf.ones(size) if batch.weights is None else batch.weights
-        length = max(1, _CHUNK * size // batch.transitions)
-        for chunk in (slice(start, min(start + length, size)) for start in range(0, size, length)):
-            with tf.control_dependencies(tf.nest.flatten(total) if total else []):  # one chunk at a time
-                rows = batch.map(lambda tensor, chunk=chunk: tensor[chunk])  # type: ignore[misc]
-                part = self._evaluate(rows._replace(activations=_join(by_step, chunk, size)))
-            share = tf.math.divide_no_nan(tf.reduce_sum(weights[chunk]), tf.reduce_sum(weights))
-            part = tf.nest.map_structure(functools.partial(tf.multiply, share), part)
-            total = tf.nest.map_structure(tf.add, total, part) if total else part
-        assert total is not None
-        return total
 
-    def state(self, path: str) -> dict[str, tf.Variable]:
-        """The optimizer's variables, by their names in a checkpoint."""
-        return dict(_variables(self.optimizer, path, set()))
+def make_minimizer(
+    setup: Setup, loss: Loss, weights: Sequence[Weight], step: StepSettings, blocks: Sequence[Any] = ()
+) -> Minimizer:
+    """`blocks` pairs variables with curvature blocks of their own."""
+    policy, settings, team = setup.policy, setup.settings, setup.team
+    variables, in_chunks = [weight.variable for weight in weights], not policy.is_mlp
+    if step.optimizer != "kfac":
+        rate, max_norm = settings.first_order_rate, settings.max_grad_norm
+        return FirstOrder(loss, variables, in_chunks, step.optimizer, rate, max_norm)
 
-    def _evaluate(self, batch: Transitions) -> Evaluation:
-        with tf.GradientTape() as tape:
-            objective = self._objective(batch)
-        gradients = tape.gradient(objective.loss, self.variables, unconnected_gradients="zero")
-        return [tf.convert_to_tensor(gradient) for gradient in gradients], objective.logged
+    kernels = [weight for weight in weights if weight.is_kernel]
+    if settings.curvature == "series":
+        blocks = [*blocks, *((k.variable, "series_long") for k in kernels if k.role is Role.RECURRENT)]
+    transitions_per_row = settings.rollout_steps if policy.recurrent else 1
+    optimizer = KfacOptimizer(
+        lambda batch: loss(batch)[:2],
+        variables,
+        # The step.
+        learning_rate=step.learning_rate,
+        max_kl=step.max_kl,
+        measure_kl=step.measure_kl,
+        momentum=step.momentum,
+        cold_steps=step.cold_steps,
+        cold_learning_rate=step.cold_learning_rate,
+        cold_max_norm=settings.cold_max_norm,
+        max_skips=None,  # the training loop counts them
+        # The curvature.
+        blocks=blocks,
+        default_blocks=_DEFAULT_BLOCKS.get(settings.curvature),
+        join_biases=settings.join_biases,
+        max_factor_size=settings.max_factor_size,
+        damping=step.damping,
+        factored_damping=settings.factored_damping,
+        weight_decay=[(kernel.variable, step.weight_decay) for kernel in kernels],
+        # Its estimate.
+        estimation_mode=step.estimation_mode,
+        stats_decay=step.stats_decay,
+        subsample=math.ceil(settings.subsample * team.share / transitions_per_row) or None,
+        decompose_every=lambda size: max(settings.decompose_every, schedule_for(size).period),
+        decomposition_lag=None if settings.background_decomposition else 0,
+        seed=int(seeds(settings, Stream.CURVATURE).generate_state(1)[0]) + team.rank,
+        check=settings.network not in NETWORKS,  # the tests check ours
+        jit_compile=setup.uses_xla,
+        _team=team,
+    )
+    return Natural(loss, variables, in_chunks, optimizer)
 
 
 class Natural(Minimizer):
-    """K-FAC. The options are `KfacOptimizer`'s."""
+    """Steps along K-FAC's natural gradient, within a bound on the KL."""
+
+    has_curvature = True
 
     def __init__(
-        self,
-        objective: Callable[[Transitions], Objective],
-        variables: Sequence[Any],
-        in_chunks: bool,
-        **options: Any,
+        self, loss: Loss, variables: Sequence[Any], in_chunks: bool, optimizer: KfacOptimizer
     ) -> None:
-        super().__init__(objective, variables, in_chunks)
-        if not options.get("cold_steps"):
-            options.pop("cold_learning_rate", None)  # a preset's, when the run has turned its cold start off
-        # The trainer reports skipped updates itself.
-        self.optimizer = KfacOptimizer(
-            lambda batch: objective(batch)[:2], variables, max_skips=None, **options
-        )
+        super().__init__(loss, variables, in_chunks)
+        self.optimizer = optimizer
 
     def build(self, batch: Transitions) -> None:
         self.optimizer.build(batch)
 
-    def observe(self, batch: Transitions) -> None:
+    def update_statistics(self, batch: Transitions) -> None:
         self.optimizer.update_statistics(batch)
+
+    def descend(
+        self, batch: Transitions, gradients: Sequence[tf.Tensor], max_kl: Any = None, rate: Any = None
+    ) -> StepReport:
+        optimizer = self.optimizer
+        if rate is not None:
+            optimizer.max_kl, optimizer.learning_rate = max_kl, rate
+        info = optimizer.apply_gradients(zip(gradients, self.variables, strict=True), (batch,))
+        cause = tf.where(tf.math.is_finite(info.vFv), int(Skip.KL), int(Skip.GRADIENT))
+        cause = tf.where(optimizer.statistics_finite, cause, int(Skip.STATISTICS))
+        return StepReport(info.kl, info.vFv, info.scale, tf.where(info.skipped, cause, int(Skip.NONE)))
+
+    def state(self) -> dict[str, tf.Variable]:
+        return {name[1:]: v for name, v in _variables(self.optimizer, "", set())}
 
     def queue_seconds(self) -> dict[str, float]:
         return {"decomposition": self.optimizer.seconds_decomposing, "waiting": self.optimizer.seconds_waited}
-
-    def descend(
-        self, batch: Transitions, gradients: Sequence[tf.Tensor], schedule: tf.Tensor | None = None
-    ) -> Outcome:
-        optimizer = self.optimizer
-        if schedule is not None:
-            optimizer.max_kl, optimizer.learning_rate = tf.unstack(schedule)
-        info = optimizer.apply_gradients(zip(gradients, self.variables, strict=True), (batch,))
-        cause = tf.where(optimizer.statistics_finite, tf.where(tf.math.is_finite(info.vFv), 1.0, 2.0), 3.0)
-        return Outcome(info.kl, info.vFv, info.scale, tf.where(info.skipped, cause, 0.0))
 
 
 class FirstOrder(Minimizer):
@@ -129,41 +161,40 @@ class FirstOrder(Minimizer):
     """
 
     def __init__(
-        self,
-        objective: Callable[[Transitions], Objective],
-        variables: Sequence[Any],
-        in_chunks: bool,
-        kind: str,
-        rate: float,
-        max_norm: float,
+        self, loss: Loss, variables: Sequence[Any], in_chunks: bool, kind: str, rate: float, max_norm: float
     ) -> None:
-        super().__init__(objective, variables, in_chunks)
+        super().__init__(loss, variables, in_chunks)
         self._kind, self._rate, self._max_norm = kind, rate, max_norm
         unwrapped = Variables(variables)
         self._values, self._constraints = unwrapped.values, unwrapped.constraints
-        self.optimizer = state = tf.Module()
-        state.steps = tf.Variable(0.0)
-        state.means = [tf.Variable(tf.zeros_like(value)) for value in self._values]
-        start = tf.ones_like if kind == "rmsprop" else tf.zeros_like
-        state.squares = [tf.Variable(start(value)) for value in self._values]
+        first_square = tf.ones_like if kind == "rmsprop" else tf.zeros_like
+        self._steps = tf.Variable(0.0)
+        self._means = [tf.Variable(tf.zeros_like(value)) for value in self._values]
+        self._squares = [tf.Variable(first_square(value)) for value in self._values]
 
     def descend(
-        self, batch: Transitions, gradients: Sequence[tf.Tensor], schedule: tf.Tensor | None = None
-    ) -> Outcome:
-        state, rate = self.optimizer, self._rate if schedule is None else schedule[1]
+        self, batch: Transitions, gradients: Sequence[tf.Tensor], max_kl: Any = None, rate: Any = None
+    ) -> StepReport:
         clipped, norm = tf.clip_by_global_norm(gradients, self._max_norm)
 
         def move() -> None:
-            steps = state.steps.assign_add(1)
-            for slots in zip(self._values, state.means, state.squares, clipped, strict=True):
-                self._move(*slots, rate, steps)
+            steps = self._steps.assign_add(1)
+            for slots in zip(self._values, self._means, self._squares, clipped, strict=True):
+                self._move(*slots, self._rate if rate is None else rate, steps)
             for index, constraint in self._constraints.items():
                 self._values[index].assign(constraint(self._values[index].read_value()))
 
         finite = tf.math.is_finite(norm)
         tf.cond(finite, move, lambda: None)
         scale = tf.where(finite, tf.minimum(self._max_norm / norm, 1), 0.0)
-        return Outcome(float("nan"), float("nan"), scale, tf.where(finite, 0.0, 2.0))
+        return StepReport(math.nan, math.nan, scale, tf.where(finite, int(Skip.NONE), int(Skip.GRADIENT)))
+
+    def state(self) -> dict[str, tf.Variable]:
+        return {
+            "steps": self._steps,
+            **{f"means/{index}": mean for index, mean in enumerate(self._means)},
+            **{f"squares/{index}": square for index, square in enumerate(self._squares)},
+        }
 
     def _move(
         self, value: Any, mean: Any, square: Any, gradient: tf.Tensor, rate: Any, steps: tf.Tensor
@@ -179,22 +210,6 @@ class FirstOrder(Minimizer):
             adam(beta1=0.9, beta2=0.999, beta1_power=0.9**steps, beta2_power=0.999**steps, epsilon=1e-8)
         else:  # Adam without momentum or bias correction
             adam(beta1=0.0, beta2=0.99, beta1_power=0.0, beta2_power=0.0, epsilon=1e-5)
-
-
-def _join(by_step: Sequence[Activations], rows: slice, size: int) -> Activations | None:
-    """Those rows of the batch, whose `size` rows are the steps' rows in order."""
-    if not by_step:
-        return None
-    count = size // len(by_step)
-    first, last = rows.start // count, (rows.stop - 1) // count
-
-    def join(*steps: tf.Tensor) -> tf.Tensor:
-        starts = range(first * count, rows.stop, count)
-        return tf.concat(
-            [x[max(rows.start - at, 0) : rows.stop - at] for at, x in zip(starts, steps, strict=True)], 0
-        )
-
-    return tf.nest.map_structure(join, *by_step[first : last + 1])
 
 
 def _variables(node: Any, path: str, seen: set[int]) -> Iterator[tuple[str, tf.Variable]]:

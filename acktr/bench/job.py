@@ -17,6 +17,7 @@ from acktr.common.cores import usable_cores
 from acktr.common.task import Task
 from acktr.config.settings import ADJUSTABLE
 from acktr.runs.folder import RunFolder, versions
+from acktr.runs.state import RunState
 
 EVALUATION_EPISODES, RANDOM_EPISODES = 20, 10
 
@@ -34,7 +35,7 @@ def carry_out(run: plan.Run, out: Path, report_steps: Callable[[int], None]) -> 
         )
     else:
         given = run.arguments
-        agent = ACKTR._of_recipe(run.task, given.pop("preset"), None, given)
+        agent = ACKTR.from_state(RunState.begin(run.task, given.pop("preset"), None, given))
     report_steps(agent.steps)
     with contextlib.closing(agent):
         agent.learn(
@@ -44,7 +45,7 @@ def carry_out(run: plan.Run, out: Path, report_steps: Callable[[int], None]) -> 
             allow_workers=True,
         )
 
-    task, progress = agent._require_task(), agent._progress
+    task, progress = agent.state.require_task(), agent.state.progress
     log = np.genfromtxt(folder.path / "progress.csv", delimiter=",", names=True, ndmin=1)
     rows = np.searchsorted(log["total_timesteps"], curve_steps(run.steps))
     deterministic = not task.is_atari  # the likeliest actions can repeat one game, or stall in it

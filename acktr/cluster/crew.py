@@ -5,24 +5,20 @@ import dataclasses
 import time
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import cloudpickle
 import numpy as np
 import ray
 from ray.exceptions import RayError
 
-from acktr.algorithm.interface import Interruptible, Update, UpdatePlan
+from acktr.algorithm.interface import Interruptible, UpdatePlan, UpdateReport
 from acktr.cluster.connection import Connection, connect
 from acktr.cluster.member import Answer
 from acktr.cluster.project import Project, Work
 from acktr.cluster.roster import START_SECONDS, Lost, Roster, look_for_signal
 from acktr.common.cores import usable_cores
-from acktr.common.stopwatch import Stopwatch
-from acktr.common.task import Task
 from acktr.errors import InputError, RunWarning, TrainingError
-from acktr.policies import ActorCritic
-from acktr.runs.snapshot import Snapshot
+from acktr.runs.state import RunState
 
 _MAX_LOSSES_IN_A_ROW = 5
 _MAX_WORKERS_PER_CORE = 4
@@ -31,12 +27,11 @@ _SECONDS_BETWEEN_ADMISSIONS = 60  # each starts the episodes and the tracing ane
 
 
 class Crew:
-    """A `Trainer`. The driver's `policy` follows the workers', so that new ones can start from it."""
+    """A `Trainer`. The driver's policy follows the workers', so that new ones can start from it."""
 
-    def __init__(
-        self, policy: ActorCritic, task: Task, network: Any, start: Snapshot, address: str | None
-    ) -> None:
-        settings, self._project = start.settings, None
+    def __init__(self, run: RunState, address: str | None) -> None:
+        task, network, start = run.require_task(), run.network, run.snapshot(with_optimizers=True)
+        settings, self._project = run.settings, None
         task.require_maker()
         if (
             not (address or ray.is_initialized())
@@ -53,7 +48,8 @@ class Crew:
         except Exception as error:
             message = f"The environment or the network cannot be sent to a worker: {error}."
             raise InputError(message) from error
-        self._policy, self._address, self._settings = policy, address, settings
+        self._policy, self._stopwatch = run.policy, run.stopwatch
+        self._address, self._settings = address, settings
         self._start, self._optimizers = dataclasses.replace(start, arrays={}), start.named("optimizer/")
         self._connection: Connection | None = None
         self._roster: Roster | None = None
@@ -75,13 +71,13 @@ class Crew:
             )
         return self._backend
 
-    def update(self, order: UpdatePlan, stopwatch: Stopwatch, interruptible: Interruptible) -> Update:
+    def update(self, plan: UpdatePlan, interruptible: Interruptible) -> UpdateReport:
         look_for_signal(interruptible)  # here no member is in the middle of an update
-        answers = self._insist(order, interruptible)
+        answers = self._insist(plan, interruptible)
         self._policy.assign(answers[0].policy)
         self._policy.masked, self._has_learned = any(answer.masked for answer in answers), True
-        stopwatch.lap("other", answers[0].seconds)
-        return Update.join([answer.update for answer in answers])
+        self._stopwatch.lap("other", answers[0].seconds)
+        return UpdateReport.join([answer.report for answer in answers])
 
     def arrays(self) -> Mapping[str, np.ndarray]:
         """Those of the first member that answers, or else the last that any gave."""
@@ -105,22 +101,22 @@ class Crew:
         self._dismiss()
         self._connection = None
 
-    def _insist(self, order: UpdatePlan, interruptible: Interruptible) -> list[Answer]:
+    def _insist(self, plan: UpdatePlan, interruptible: Interruptible) -> list[Answer]:
         losses = 0
         while True:
             try:
-                return self._attempt(order, interruptible)
+                return self._attempt(plan, interruptible)
             except Lost as loss:
                 self._dismiss()  # the others may be at different points of the update
                 if (losses := losses + 1) == _MAX_LOSSES_IN_A_ROW:
-                    message = f"Workers were lost {losses} times in a row at step {order.steps:,}. {loss}"
+                    message = f"Workers were lost {losses} times in a row at step {plan.steps:,}. {loss}"
                     raise TrainingError(message) from None
-                _warn(f"A worker was lost at step {order.steps:,}, and is being replaced. {loss}")
+                _warn(f"A worker was lost at step {plan.steps:,}, and is being replaced. {loss}")
             except BaseException:
                 self._dismiss()
                 raise
 
-    def _attempt(self, order: UpdatePlan, interruptible: Interruptible) -> list[Answer]:
+    def _attempt(self, plan: UpdatePlan, interruptible: Interruptible) -> list[Answer]:
         assert self._connection
         settings, roster, tracing = self._settings, self._roster, START_SECONDS
         if roster is None:
@@ -128,12 +124,12 @@ class Crew:
                 self._connection, settings.workers, settings.device, settings.env_timeout
             )
             roster.await_placement(interruptible)
-            self._brief(roster, order.steps, interruptible)
+            self._brief(roster, plan.steps, interruptible)
         elif time.monotonic() > self._next_admission and roster.admit():
-            self._brief(roster, order.steps, interruptible)
+            self._brief(roster, plan.steps, interruptible)
         else:
             tracing = 0
-        calls = [member.update.remote(order) for member in roster.members]
+        calls = [member.update.remote(plan) for member in roster.members]
         return roster.gather(calls, interruptible, tracing)
 
     def _brief(self, roster: Roster, steps: int, interruptible: Interruptible) -> None:

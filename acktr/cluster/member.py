@@ -10,11 +10,10 @@ import numpy as np
 import ray
 from threadpoolctl import threadpool_limits
 
-from acktr.algorithm.interface import Update, UpdatePlan
+from acktr.algorithm.interface import UpdatePlan, UpdateReport
 from acktr.cluster import keep_to_own_resources
 from acktr.cluster.exchange import Exchange, Label, Mailbox
 from acktr.common import imports
-from acktr.common.stopwatch import Stopwatch
 from acktr.runs.restore import make_policy
 from acktr.runs.snapshot import Snapshot
 from acktr.runtime import loading
@@ -30,7 +29,7 @@ def pages(letter: bytes) -> list[bytes]:
 
 
 class Answer(NamedTuple):
-    update: Update
+    report: UpdateReport
     seconds: dict[str, float]  # by phase
     masked: bool
     policy: Mapping[str, np.ndarray]  # from the first member only, as all have the same
@@ -62,6 +61,7 @@ class Member:
         settings, self._mailbox = stored.settings, Mailbox()
         loading.load_tensorflow()
         from acktr.algorithm.local import LocalTrainer
+        from acktr.algorithm.setup import Setup
 
         def send(to: int, label: Label, value: Any) -> None:
             members[to].deliver.remote(label, *pages(pickle.dumps(value)))  # quicker than Ray's own packing
@@ -69,16 +69,18 @@ class Member:
         task, network = imports.unpack(recipe, module)
         self._team = Exchange(rank, len(members), settings.num_envs, self._mailbox, send)
         self._policy = make_policy(stored, network, settings.device)
-        self._trainer = LocalTrainer(self._policy, task, settings, stored.named("optimizer/"), self._team)
+        setup = Setup(self._policy, settings, self._team.stopwatch, self._team)
+        self._trainer = LocalTrainer(setup, task, stored.named("optimizer/"))
         self._trainer.start(backend, stored.progress.steps)
         threadpool_limits(1, "blas")
 
-    def update(self, order: UpdatePlan) -> Answer:
-        stopwatch = self._team.stopwatch = Stopwatch()
-        update = self._trainer.update(order, stopwatch, contextlib.nullcontext)
+    def update(self, plan: UpdatePlan) -> Answer:
+        stopwatch = self._team.stopwatch
+        stopwatch.clear()
+        report = self._trainer.update(plan, contextlib.nullcontext)
         policy = {} if self._team.rank else self._policy.arrays()
         stopwatch.lap("other")
-        return Answer(update, stopwatch.seconds, self._policy.masked, policy)
+        return Answer(report, stopwatch.seconds, self._policy.masked, policy)
 
     def optimizers(self) -> Mapping[str, np.ndarray]:
         return self._trainer.arrays()

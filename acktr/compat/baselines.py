@@ -12,6 +12,7 @@ from acktr.acting.actor import masks_for
 from acktr.agent import ACKTR, Metrics
 from acktr.config.settings import ARCHITECTURE
 from acktr.errors import InputError, require_range, suggestion
+from acktr.runs.state import RunState
 from acktr.runtime.files import PathLike, user_path
 
 __all__ = ["Model", "learn"]
@@ -84,7 +85,7 @@ def learn(
         settings.setdefault("subsample", 0)
     if load_path is not None:  # its weights decide the network
         settings = {k: v for k, v in settings.items() if k not in ARCHITECTURE or callable(v)}
-    agent = ACKTR._of_recipe(env, "paper-atari", load_path, settings)
+    agent = ACKTR.from_state(RunState.begin(env, "paper-atari", load_path, settings))
 
     out = log_path or os.environ.get("OPENAI_LOGDIR")
     if save_interval and not out:
@@ -141,23 +142,23 @@ class Model:
 
     @property
     def initial_state(self) -> np.ndarray | None:
-        policy = self.agent._policy
+        policy = self.agent.state.policy
         return policy.blank_state(self.agent.settings.num_envs) if policy.state_size else None
 
     def step(
         self, observation: Any, S: Any = None, M: Any = None, action_mask: Any = None
     ) -> tuple[Any, ...]:
         """Sampled actions, values, the next state and −log π. `S` is the state; `M` marks new episodes."""
-        policy, (inputs, state) = self.agent._policy, self._inputs(observation, S, M)
+        policy, (inputs, state) = self.agent.state.policy, self._inputs(observation, S, M)
         behaviour = policy.behaviour()
         outputs, values, following, *_ = behaviour.forward(inputs, state)
         masks = masks_for(policy, action_mask, len(outputs))
-        actions = behaviour.choose(outputs, behaviour.noise(self.agent._prediction_rng, len(outputs)), masks)
+        actions = behaviour.choose(outputs, behaviour.noise(self.agent.state.prediction_rng, len(outputs)), masks)
         surprise = -policy.distribution(outputs, masks).log_prob(actions).numpy()
         return behaviour.decode(actions), values, following if policy.state_size else None, surprise
 
     def value(self, observation: Any, S: Any = None, M: Any = None) -> np.ndarray:
-        return self.agent._policy.behaviour().forward(*self._inputs(observation, S, M)).values
+        return self.agent.state.policy.behaviour().forward(*self._inputs(observation, S, M)).values
 
     def save(self, save_path: PathLike) -> None:
         self.agent.save(save_path)
@@ -166,9 +167,9 @@ class Model:
         self.agent = ACKTR.load(load_path, self._env, self._network)
 
     def _inputs(self, observation: Any, state: Any, starts: Any) -> tuple[list[np.ndarray], np.ndarray]:
-        policy, space = self.agent._policy, self.agent._policy.observations
+        policy, space = self.agent.state.policy, self.agent.state.policy.observations
         packed = space.pack(observation, space.batch_shape(observation)).reshape(-1, *space.shape)
         if state is None or not policy.state_size:
-            return policy.prepare(packed), policy.blank_state(len(packed))
+            return policy.preprocessor.prepare(packed), policy.blank_state(len(packed))
         kept = 1 if starts is None else 1 - np.reshape(starts, (-1, 1)).astype(np.float32)
-        return policy.prepare(packed), np.asarray(state, np.float32) * kept
+        return policy.preprocessor.prepare(packed), np.asarray(state, np.float32) * kept

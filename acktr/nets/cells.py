@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from acktr.nets.layers import TENSORFLOW, Affine, Ops
-from acktr.nets.weights import Weights
+from acktr.nets.weights import Role, Weights
 
 
 class Cell:
@@ -17,7 +17,7 @@ class Cell:
         self._is_lstm, self.size = kind == "lstm", size
         self.state_size, gates = (2 * size, 4 * size) if self._is_lstm else (size, 3 * size)
         self.from_input = Affine(weights, f"{name}/{kind}_input", (inputs, gates), gain=1)
-        self.from_state = Affine(weights, f"{name}/{kind}_state", (size, gates), gain=1)
+        self.from_state = Affine(weights, f"{name}/{kind}_state", (size, gates), gain=1, role=Role.RECURRENT)
 
     def stepper(self, ops: Ops) -> Callable[[Any, Any], Any]:
         """(features [B, F], state) → the next state, whose first H entries are the output."""

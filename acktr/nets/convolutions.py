@@ -1,5 +1,6 @@
 """The built-in networks for images."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import tensorflow as tf
 from acktr.config.settings import Settings
 from acktr.nets.images import Brightness, cells
 from acktr.nets.layers import Activations, Affine
-from acktr.nets.weights import Weights
+from acktr.nets.weights import Role, Weights
 
 
 class Convolutions:
@@ -32,7 +33,8 @@ class Convolutions:
         sides, channels = np.array([height // 4, width // 4]) + self._padding, 16 * before * after
         self.layers = []
         for index, (count, (window, stride)) in enumerate(zip(filters, self._SHAPES, strict=False)):
-            self.layers.append(Affine(weights, f"{name}/conv{index}", (window, window, channels, count)))
+            shape = (window, window, channels, count)
+            self.layers.append(Affine(weights, f"{name}/conv{index}", shape, role=Role.CONVOLUTION))
             sides, channels = (sides - window) // stride + 1, count
         self.shape = (*sides.tolist(), channels)
 
@@ -57,9 +59,10 @@ class Impala:
     def __init__(self, weights: Weights, name: str, brightness: Brightness) -> None:
         before, height, width, after = brightness.part.picture
         self._brightness, self._stages, channels = brightness, [], before * after
+        convolution = functools.partial(Affine, weights, gain=1, role=Role.CONVOLUTION)
         for stage, depth in enumerate((16, 32, 32)):
             shapes = enumerate((3, 3, inputs, depth) for inputs in (channels, *[depth] * 4))
-            self._stages.append([Affine(weights, f"{name}/conv{stage}{i}", s, gain=1) for i, s in shapes])
+            self._stages.append([convolution(f"{name}/conv{stage}{i}", shape) for i, shape in shapes])
             channels = depth
         self.shape = (math.ceil(height / 8), math.ceil(width / 8), channels)
 

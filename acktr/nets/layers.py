@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from acktr.nets.weights import Weights
+from acktr.nets.weights import Role, Weights
 
 Activations = dict[str, tf.Tensor]  # by layer
 
@@ -54,9 +54,10 @@ class Affine:
         shape: Sequence[int],
         activation: str = "linear",
         gain: float | None = None,
+        role: Role = Role.OTHER,
     ) -> None:
-        self.name, self.kernel = name, weights.kernel(f"{name}/kernel", shape, gain)
-        self.bias = weights.add(f"{name}/bias", shape[-1:], lambda: np.zeros(shape[-1]))
+        self.name, self.kernel = name, weights.kernel(f"{name}/kernel", shape, gain, role)
+        self.bias = weights.add(f"{name}/bias", shape[-1:], lambda: np.zeros(shape[-1]), role)
         self._activation = activation
 
     def dense(self, ops: Ops) -> Callable[[Any], Any]:

@@ -13,7 +13,7 @@ from acktr.nets.convolutions import image_encoder
 from acktr.nets.images import Brightness, Centred
 from acktr.nets.keras_trunk import KerasTrunk, TrunkFunction
 from acktr.nets.layers import TENSORFLOW, Activations, Affine, Ops
-from acktr.nets.weights import Weights
+from acktr.nets.weights import Owner, Weights
 
 Inputs = Sequence[Any]
 
@@ -24,6 +24,10 @@ class History(NamedTuple):
     state: Any  # before the first step
     starts: Any  # [B, T]: the step begins an episode
 
+    def columns(self, which: slice) -> "History":
+        """With one trunk's part of the state."""
+        return History(self.state[:, which], self.starts)
+
 
 class Trunk:
     """Inputs → features: the user's Keras layers or any convolutions, then dense layers, then any cell."""
@@ -31,32 +35,33 @@ class Trunk:
     def __init__(
         self,
         weights: Weights,
-        role: str,
         parts: Sequence[Part],
         settings: Settings,
         function: TrunkFunction | None,
         centred: Mapping[str, Centred],
-        context_size: int,
+        owner: Owner,
+        context_size: int = 0,
     ) -> None:
-        self._keras = KerasTrunk(weights, role, parts, function) if function else None
+        weights = weights.of(owner)
+        self._keras = KerasTrunk(weights, owner, parts, function) if function else None
         images = sum(bool(part.white) for part in parts)
         self.encoders = {
             index: image_encoder(
-                weights, f"{role}/{part.name}", centred.get(part.name) or Brightness(part), settings, images
+                weights, f"{owner}/{part.name}", centred.get(part.name) or Brightness(part), settings, images
             )
             for index, part in enumerate(parts)
             if part.white and settings.network != "mlp" and not function
         }
         sizes = [self.encoders[i].size if i in self.encoders else part.size for i, part in enumerate(parts)]
         hidden, activation = settings.hidden_sizes, settings.activation
-        if role == "critic":
+        if owner is Owner.CRITIC:
             hidden, activation = settings.critic_hidden_sizes, settings.critic_activation
         widths = [self._keras.size if self._keras else sum(sizes) + context_size, *hidden]
         shapes = enumerate(itertools.pairwise(widths))
-        self.layers = [Affine(weights, f"{role}/dense{i}", shape, activation) for i, shape in shapes]
+        self.layers = [Affine(weights, f"{owner}/dense{i}", shape, activation) for i, shape in shapes]
         self.size, self.state_size, self.cell = widths[-1], 0, None
         if settings.recurrent != "none":
-            self.cell = Cell(weights, role, settings.recurrent, self.size, settings.recurrent_size)
+            self.cell = Cell(weights, owner, settings.recurrent, self.size, settings.recurrent_size)
             self.size, self.state_size = self.cell.size, self.cell.state_size
 
     def stepper(self, ops: Ops) -> Callable[[Inputs, Any, Activations], tuple[Any, Any]]:

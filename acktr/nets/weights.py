@@ -1,8 +1,10 @@
 """A policy's variables: how they start, and what each is for."""
 
+import copy
+import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +12,35 @@ import tensorflow as tf
 from acktr.errors import InputError
 
 _MOST_WEIGHTS = 2**27  # with their momentum and curvature, more would not fit a checkpoint
+
+
+class Owner(enum.StrEnum):
+    """Whose loss trains a variable. A shared trunk is the actor's."""
+
+    ACTOR = "actor"
+    CRITIC = "critic"
+
+
+class Role(enum.Enum):
+    """What a variable is part of, where that decides its rate or its curvature."""
+
+    OTHER, CONVOLUTION, RECURRENT, HEAD, LOG_STD = range(5)
+
+
+class Weight(NamedTuple):
+    variable: Any  # TensorFlow's or Keras's
+    owner: Owner | None  # None if no optimizer moves it
+    role: Role
+
+    @property
+    def is_kernel(self) -> bool:
+        return len(self.variable.shape) > 1
+
+
+class Normalizer(Protocol):
+    def state(self) -> dict[str, np.ndarray]: ...
+
+    def set_state(self, state: dict[str, np.ndarray]) -> None: ...
 
 
 class Weights:
@@ -22,8 +53,22 @@ class Weights:
         orthogonal: bool = True,
     ) -> None:
         self.rng, self._stored, self._orthogonal = rng, stored, orthogonal
-        self.named: dict[str, Any] = {}
-        self._size = 0
+        self._named: dict[str, Weight] = {}
+        self._owner: Owner | None = None
+
+    def of(self, owner: Owner) -> Self:
+        """The same collection. What is added through the result is the `owner`'s."""
+        view = copy.copy(self)
+        view._owner = owner
+        return view
+
+    @property
+    def variables(self) -> dict[str, Any]:
+        return {name: weight.variable for name, weight in self._named.items()}
+
+    def trainable(self, *owners: Owner) -> list[Weight]:
+        """In the order in which they were made, which a checkpoint's optimizer state follows."""
+        return [w for w in self._named.values() if w.owner in owners and w.variable.trainable]
 
     def has(self, name: str) -> bool:
         return name in (self._stored or ())
@@ -39,30 +84,37 @@ class Weights:
             raise InputError(f"The file's {name} is not finite.")
         return array
 
-    def add(self, name: str, shape: Sequence[int], fresh: Callable[[], Any]) -> tf.Variable:
-        self.named[name] = tf.Variable(np.asarray(self.value(name, shape, fresh), np.float32), name=name)
-        return self.named[name]
+    def restore(self, name: str, normalizer: Normalizer) -> None:
+        fresh = normalizer.state().items()
+        normalizer.set_state({key: self.value(f"{name}/{key}", a.shape, a.copy) for key, a in fresh})
 
-    def kernel(self, name: str, shape: Sequence[int], gain: float | None) -> tf.Variable:
+    def add(
+        self, name: str, shape: Sequence[int], fresh: Callable[[], Any], role: Role = Role.OTHER
+    ) -> tf.Variable:
+        variable = tf.Variable(np.asarray(self.value(name, shape, fresh), np.float32), name=name)
+        self._named[name] = Weight(variable, self._owner, role)
+        return variable
+
+    def kernel(self, name: str, shape: Sequence[int], gain: float | None, role: Role) -> tf.Variable:
         """Orthogonal, or Gaussian with columns of norm 1, times the gain. None is a hidden layer's."""
-        self._size += math.prod(shape)
-        if self._size > _MOST_WEIGHTS and self._stored is None:
+        size = math.prod(shape) + sum(math.prod(variable.shape) for variable in self.variables.values())
+        if size > _MOST_WEIGHTS and self._stored is None:
             raise InputError(
                 f"With {name} of shape {tuple(shape)}, the network has more than the limit of "
                 f"{_MOST_WEIGHTS:,} weights. Lower hidden_sizes, or use smaller observations."
             )
-        if self._orthogonal:
-            return self.add(name, shape, lambda: (gain or math.sqrt(2)) * _orthogonal(shape, self.rng))
-        return self.add(name, shape, lambda: (gain or 1) * _unit_columns(shape, self.rng))
+        draw, usual_gain = (_orthogonal, math.sqrt(2)) if self._orthogonal else (_unit_columns, 1)
+        return self.add(name, shape, lambda: (gain or usual_gain) * draw(shape, self.rng), role)
 
     def adopt(self, name: str, variable: Any) -> None:
-        if any(variable is other for other in self.named.values()):
+        """Adds a variable that Keras has made."""
+        if any(variable is other for other in self.variables.values()):
             raise InputError(
                 "The actor and the critic were given the same Keras layers. "
                 "Make new ones in each call of the function, or set shared_trunk."
             )
         variable.assign(self.value(name, variable.shape, variable.numpy))
-        self.named[name] = variable
+        self._named[name] = Weight(variable, self._owner, Role.OTHER)
 
 
 def _orthogonal(shape: Sequence[int], rng: np.random.Generator) -> np.ndarray:

@@ -1,14 +1,19 @@
 """What the training loop counts and reports, and to whom."""
 
 import dataclasses
+import functools
 import math
 import statistics
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
+import numpy as np
+
+from acktr.algorithm.interface import UpdatePlan, UpdateReport
 from acktr.common.episodes import Episode
+from acktr.config.schedules import moving_average
 
 RECENT_EPISODES = 100
 
@@ -32,6 +37,23 @@ class Progress:
     def copy(self) -> "Progress":
         return dataclasses.replace(self, episodes=self.episodes.copy())
 
+    def record(self, report: UpdateReport, rate_change: float) -> None:
+        """Counts an update. One that was skipped changes nothing that the schedules adapt to."""
+        if report.skipped:
+            self.skipped_updates += 1
+            self.skips_in_a_row += 1
+        else:
+            self.skips_in_a_row = 0
+            self.rate_factor *= rate_change
+            average = functools.partial(moving_average, updates=self.updates)
+            self.usual_variance = average(self.usual_variance, report.advantage_variance)
+            if (rewards := report.rewards).size:
+                self.reward_mean = average(self.reward_mean, float(rewards.sum()) / rewards.size)
+                self.reward_square = average(self.reward_square, float(rewards @ rewards) / rewards.size)
+        self.steps += len(report.values)
+        self.updates += 1
+        self.episodes += report.episodes
+
     def mean(self, quantity: str) -> float:
         """The mean `score` or `length` of the recent episodes."""
         return statistics.fmean(getattr(e, quantity) for e in self.episodes) if self.episodes else math.nan
@@ -42,7 +64,7 @@ class Metrics(NamedTuple):
 
     eplenmean: float  # over the last 100 episodes; NaN before the first
     eprewmean: float
-    explained_variance: float
+    explained_variance: float  # 1 for a perfect critic, and 0 for one no better than a constant
     fps: float  # steps per second
     nupdates: int
     policy_entropy: float
@@ -57,6 +79,30 @@ class Metrics(NamedTuple):
     scale: float
     skipped_updates: int  # so far
     eval_return: float  # NaN unless a periodic evaluation followed this update
+
+    @classmethod
+    def of(cls, progress: Progress, plan: UpdatePlan, report: UpdateReport) -> Self:
+        returns = report.returns.astype(float)
+        errors, variance = returns - report.values, returns.var()
+        return cls(
+            eplenmean=progress.mean("length"),
+            eprewmean=progress.mean("score"),
+            explained_variance=float(1 - errors.var() / variance) if variance > 0 else math.nan,
+            fps=progress.steps / progress.seconds,
+            nupdates=progress.updates,
+            policy_entropy=report.actor.entropy,
+            policy_loss=report.actor.loss,
+            total_timesteps=progress.steps,
+            value_loss=float(np.mean(np.square(errors))),
+            kl=report.actor.kl,
+            max_kl=plan.max_kl,
+            vFv=report.actor.vFv,
+            learning_rate=plan.learning_rate,
+            time=progress.seconds,
+            scale=report.actor.scale,
+            skipped_updates=progress.skipped_updates,
+            eval_return=math.nan,
+        )
 
 
 class Reporter(Protocol):

@@ -11,6 +11,7 @@ import numpy as np
 
 from acktr.common import imports
 from acktr.common.task import EnvLike, Task
+from acktr.config.fitting import make_task, require_fixed_units, with_architecture
 from acktr.config.schedules import Stream, seeds
 from acktr.config.settings import NETWORKS, UNNAMED_NETWORK
 from acktr.config.values import files_in
@@ -20,7 +21,6 @@ from acktr.runtime import loading
 
 if TYPE_CHECKING:
     from acktr.policies import ActorCritic
-from acktr.config.fitting import make_task, require_fixed_units, with_architecture
 
 
 def stored_task(stored: Snapshot) -> Task:

@@ -19,6 +19,7 @@ class Team:
         self.rank, self.size = rank, size
         start, stop = (environments * member // size for member in (rank, rank + 1))
         self.own = slice(start, stop) if size > 1 else slice(None)  # its environments
+        self.first = start  # the number of the first of them
         self.share = (stop - start) / environments
 
     def join(self, own: T, combine: Callable[[T, T], T]) -> T:

@@ -1,0 +1,27 @@
+"""From the environments' rewards to those that are learned from."""
+
+import numpy as np
+
+from acktr.algorithm.setup import Setup
+from acktr.common.rewards import RewardNormalizer
+from acktr.runner import Rollout
+
+
+class RewardScaler:
+    """Applies `clip_rewards`, `reward_scale` and `normalize_rewards`, in that order."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._settings, self._team, self._units = setup.settings, setup.team, setup.policy.reward_units
+        self._normalize = RewardNormalizer(self._units)
+
+    def __call__(self, rollout: Rollout, gamma: float) -> tuple[np.ndarray, np.ndarray]:
+        """The rewards in the critic's units, and before that, without any offset that means nothing."""
+        settings = self._settings
+        signal = np.sign(rollout.rewards) if settings.clip_rewards else rollout.rewards
+        rewards = settings.reward_scale * signal
+        if not settings.normalize_rewards:
+            return rewards, rewards
+        self._normalize.forget(rollout.starts[: rollout.environments])  # these may have been restarted since
+        terminal, ended, valid = map(rollout.by_step, (rollout.terminal, rollout.ended, rollout.valid))
+        normalized = self._normalize(rollout.by_step(rewards), terminal, ended, valid, gamma, self._team)
+        return normalized.ravel(), self._units.earned(rewards)
