@@ -11,7 +11,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from acktr.bench.suites import DEFAULT, SUITES
-from acktr.cli import commands
+from acktr.cli.bench import run_bench
+from acktr.cli.evaluate import run_eval
+from acktr.cli.export import run_export
+from acktr.cli.play import run_play
+from acktr.cli.plot import run_plot
+from acktr.cli.train import run_train, train_as_baselines
 from acktr.config.presets import PRESETS, resolve_preset
 from acktr.config.settings import FIELDS
 from acktr.config.values import parse_value
@@ -29,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _one_line(warnings.showwarning)
             if arguments[:1] == ["train"] and any(word.partition("=")[0] == "--alg" for word in arguments):
-                commands.train_as_baselines(arguments[1:])
+                train_as_baselines(arguments[1:])
             else:
                 _run(vars(_parser().parse_args(arguments)))
     except EXPECTED as error:
@@ -93,9 +98,9 @@ def _parser() -> _Parser:
         subparser.set_defaults(command=function)
         return subparser
 
-    _add_training(command("train", commands.train, "train an agent", usage="acktr train ENV [options]"))
+    _add_training(command("train", run_train, "train an agent", usage="acktr train ENV [options]"))
 
-    evaluate = command("eval", commands.evaluate, "score a trained agent on fresh episodes")
+    evaluate = command("eval", run_eval, "score a trained agent on fresh episodes")
     _add_episodes(evaluate, 10, "the environment's time limit, or else 30,000")
     evaluate.add_argument(
         "--backend",
@@ -107,11 +112,11 @@ def _parser() -> _Parser:
         "--json", action="store_true", dest="as_json", help="print mean, std, episodes, returns, ci95"
     )
 
-    play = command("play", commands.play, "watch a trained agent, or record it")
+    play = command("play", run_play, "watch a trained agent, or record it")
     _add_episodes(play, 1, "3,000 in a video")
     play.add_argument("--video", type=user_path, metavar="FILE", help="an .mp4 or a .gif; needs no display")
 
-    plot = command("plot", commands.plot, "draw learning curves and diagnostics")
+    plot = command("plot", run_plot, "draw learning curves and diagnostics")
     plot.add_argument(
         "paths", metavar="DIR", type=user_path, nargs="+", help="run folders, their parents, or CSV logs"
     )
@@ -123,7 +128,7 @@ def _parser() -> _Parser:
         "--window", type=count, default=100, metavar="N", help="episodes averaged (default: 100)"
     )
 
-    export = command("export", commands.export, "write a policy that runs without acktr")
+    export = command("export", run_export, "write a policy that runs without acktr")
     _add_source(export)
     export.add_argument(
         "--out", type=user_path, metavar="PATH", help="FILE.onnx, or a folder (default: DIR/policy.onnx)"
@@ -133,7 +138,7 @@ def _parser() -> _Parser:
     _add_bench(
         command(
             "bench",
-            commands.bench,
+            run_bench,
             "run a suite of tasks, and report it beside the published scores",
             usage="acktr bench SUITE [options]",
         )

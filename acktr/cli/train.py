@@ -1,10 +1,8 @@
-"""What each command does. Each imports only what it needs."""
+"""`acktr train`: starts a run, or continues one."""
 
 from __future__ import annotations
 
-import json
 import shlex
-import statistics
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from acktr.common.stopwatch import PHASES
 from acktr.config.files import is_complete, read_config
 from acktr.config.presets import PRESETS, unadapted
-from acktr.config.settings import ADJUSTABLE, FIELDS
+from acktr.config.settings import ADJUSTABLE
 from acktr.config.values import checked_settings
 from acktr.errors import InputError, require_range
 from acktr.runtime.output import say
@@ -22,7 +20,7 @@ if TYPE_CHECKING:
     from acktr.agent import ACKTR
 
 
-def train(
+def run_train(
     env: str | None,
     other_env: str | None,
     out: Path | None,
@@ -82,78 +80,10 @@ def train(
     _conclude(agent, out, profile, ray_address)
 
 
-def bench(thresholds: Sequence[tuple[str, float]], **options: Any) -> None:
-    from acktr.bench.command import bench
-
-    values = {name: options.pop(name) for name in FIELDS if name in options}
-    for name in {"env_kwargs", "wrappers"} & set(values):  # these add up, and make no ablation
-        values[name] = [values[name]]
-    bench(thresholds=dict(thresholds), values=values, **options)
-
-
 def train_as_baselines(arguments: Sequence[str]) -> None:
     from acktr.compat import run
 
     run.run(arguments)
-
-
-def evaluate(as_json: bool, sample: bool, source: Mapping[str, Any], **options: Any) -> None:
-    from acktr.acting.evaluation import confidence_interval
-
-    require_range("episodes", options["episodes"], 1)
-    returns = _load(source).evaluate(deterministic=not sample, **options)
-    mean, std, interval = statistics.fmean(returns), statistics.pstdev(returns), confidence_interval(returns)
-    if as_json:
-        say(
-            json.dumps(
-                {"mean": mean, "std": std, "episodes": len(returns), "returns": returns, "ci95": interval}
-            )
-        )
-    elif interval:
-        low, high = map(_score, interval)
-        say(
-            f"Mean return {_score(mean)} over {len(returns)} episodes "
-            f"(95% interval {low} to {high}, std {_score(std)})."
-        )
-    else:
-        say(f"Return {_score(mean)} in one episode.")
-
-
-def play(sample: bool, source: Mapping[str, Any], **options: Any) -> None:
-    from acktr.acting.play import require_screen_or_encoder
-
-    require_screen_or_encoder(options["video"])
-    returns = _load(source).play(deterministic=not sample, **options)
-    say(
-        f"Returns: {'; '.join(map(_score, returns))}."
-        + (f" Wrote {options['video']}." if options["video"] else "")
-    )
-
-
-def plot(paths: Sequence[Path], **options: Any) -> None:
-    from acktr.plotting import plots
-
-    say(f"Wrote {' and '.join(map(str, plots.plot(paths, **options)))}.")
-
-
-def export(out: Path | None, kind: str | None, source: Mapping[str, Any]) -> None:
-    path = source["path"]
-    stem = path / "policy" if path.is_dir() else path.with_name(f"{path.stem}-policy")
-    out = out or (stem if kind == "savedmodel" else stem.with_name(f"{stem.name}.onnx"))
-    if kind and (kind == "onnx") != (out.suffix.lower() == ".onnx"):
-        raise InputError(f"--format {kind} does not go with {out}: only an ONNX file's name ends in .onnx.")
-    _load(source).export(out)
-    say(f"Wrote {out}.")
-
-
-def _load(source: Mapping[str, Any]) -> ACKTR:
-    from acktr.agent import ACKTR
-
-    return ACKTR.load(**source)
-
-
-def _score(value: float) -> str:
-    return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def _resumed(out: Path, env: str | None, other_env: str | None, flags: dict[str, Any]) -> ACKTR:
