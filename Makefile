@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Modules are compiled when they are first imported, which shortens the set-up.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-oldest
+.PHONY: demo test lint docs test-oldest
 
 demo: .venv/mujoco
 	run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -17,6 +17,10 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Writes the reference of the settings again, after one of them or a preset has changed.
+docs: .venv/dev
+	$(BIN)/python -m acktr.config.reference > docs/settings.md
 
 # The tests, on the lowest version of each dependency that pyproject.toml allows.
 test-oldest: .venv/uv

@@ -182,7 +182,7 @@ def _add_training(train: _Parser) -> None:
         "settings", "In brackets: the default for continuous actions, then for other kinds of environment."
     )
     for name, field in FIELDS.items():
-        description = f"{field.metadata['help']} {_defaults(name)}"
+        description = f"{field.metadata['about'].sentence} {_defaults(name)}"
         group.add_argument(_flag(name), default=argparse.SUPPRESS, help=description, **_syntax(field.type))
 
 
@@ -227,7 +227,9 @@ def _add_bench(bench: _Parser) -> None:
             elif "nargs" not in syntax:
                 syntax |= several
             syntax.setdefault("action", "append")
-            group.add_argument(*flags, default=argparse.SUPPRESS, help=field.metadata["help"], **syntax)
+            group.add_argument(
+                *flags, default=argparse.SUPPRESS, help=field.metadata["about"].sentence, **syntax
+            )
 
 
 class _Switches(argparse.Action):

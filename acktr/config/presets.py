@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from acktr.config.settings import FIELDS, NETWORKS, Settings
+from acktr.config.settings import ABOUT, FIELDS, NETWORKS, Settings
 from acktr.config.values import checked_settings
 from acktr.errors import InputError
 
@@ -158,9 +158,6 @@ def default_preset(*, images: bool, atari: bool, discrete: bool) -> str:
     return "discrete" if discrete else "continuous"
 
 
-_ADAPTS = {"horizon_scale": "gamma", "usual_kl_share": "max_kl", "max_kl_per_action": "max_kl"}
-
-
 def resolve_preset(preset: str, values: Mapping[str, Any]) -> Settings:
     if not isinstance(preset, str) or preset not in PRESETS:
         raise InputError(f"Unknown preset {preset}. Choose from: {', '.join(PRESETS)}.")
@@ -175,9 +172,10 @@ def resolve_preset(preset: str, values: Mapping[str, Any]) -> Settings:
 
 def unadapted(values: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Turns off whatever would adapt a value that differs from the recipe's, unless it is among them."""
-    changed = {
-        name
-        for name in set(_ADAPTS.values()) & set(values)
-        if values[name] != recipe.get(name, FIELDS[name].default)
+    return {
+        adapter: 0
+        for adapter, about in ABOUT.items()
+        if about.adapts in values
+        and adapter not in values
+        and values[about.adapts] != recipe.get(about.adapts, FIELDS[about.adapts].default)
     }
-    return {adapter: 0 for adapter, name in _ADAPTS.items() if name in changed and adapter not in values}

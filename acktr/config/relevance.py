@@ -1,74 +1,44 @@
 """Which settings have an effect in a run. One that the user gave and that has none is refused."""
 
-from collections.abc import Iterator
-from typing import Any
-
 from acktr.common.task import Task
-from acktr.config.settings import NETWORKS, Settings
+from acktr.config.metadata import Need, without_markup
+from acktr.config.settings import ABOUT, NETWORKS, Settings
 
 
 def idle_settings(task: Task, settings: Settings, has_weights: bool = False) -> dict[str, str]:
     """The settings that would change nothing, each with what it needs."""
-    idle: dict[str, str] = {}
-    for is_met, need, names in _needs(task, settings, has_weights):
-        idle = idle if is_met else dict.fromkeys(names.split(), need) | idle
-    return idle
+    is_met = _needs_met(task, settings, has_weights)
+    unmet = {name: [need for need in about.needs if not is_met[need]] for name, about in ABOUT.items()}
+    return {name: without_markup(needs[0].value) for name, needs in unmet.items() if needs}
 
 
-def _needs(task: Task, s: Settings, has_weights: bool) -> Iterator[tuple[Any, str, str]]:
-    """Whether a need is met, the need in words, and the settings that have it."""
-    actor_is_kfac, critic_is_kfac = s.optimizer == "kfac", s.critic_optimizer == "kfac" and not s.is_joint
-    is_cnn = s.network in NETWORKS and s.network != "mlp"
-    yield (
-        not s.is_joint,
-        "a critic of its own, with no shared_trunk or joint_update",
-        "critic_optimizer critic_first critic_steps critic_weight_decay " + _OF_A_KFAC_CRITIC,
-    )
-    yield actor_is_kfac, "optimizer kfac (the rate of RMSProp and Adam is first_order_rate)", "learning_rate"
-    yield (
-        actor_is_kfac,
-        "optimizer kfac",
-        "max_kl max_kl_floor max_kl_steps max_kl_per_action usual_kl_share measure_kl momentum damping "
-        "stats_decay cold_steps cold_learning_rate estimation_mode log_std_curvature",
-    )
-    yield critic_is_kfac, "critic_optimizer kfac", _OF_A_KFAC_CRITIC
-    yield (
-        actor_is_kfac or critic_is_kfac,
-        "optimizer kfac",
-        "curvature stats_interval subsample cold_max_norm " + _OF_FACTORS,
-    )
-    yield (
-        not actor_is_kfac or not (critic_is_kfac or s.is_joint),
-        "RMSProp or Adam as an optimizer",
-        "first_order_rate max_grad_norm",
-    )
-    yield s.curvature not in ("diagonal", "none"), "curvature kronecker or series", _OF_FACTORS
-    yield s.curvature != "none", "a curvature", "damping stats_decay critic_damping critic_stats_decay"
-    yield s.cold_steps, "cold_steps", "cold_learning_rate"
-    yield s.cold_steps or s.critic_cold_steps, "cold_steps", "cold_max_norm critic_cold_learning_rate"
-    yield s.is_joint, "shared_trunk or joint_update", "value_coef value_std"
-    yield actor_is_kfac, "optimizer kfac", "value_std"
-    yield not s.shared_trunk, "a critic with its own trunk", "critic_hidden_sizes critic_activation"
-    yield s.hidden_sizes, "hidden_sizes", "activation"
-    yield s.critic_hidden_sizes, "critic_hidden_sizes", "critic_activation"
-    yield s.recurrent != "none", "recurrent lstm or gru", "recurrent_size"
-    yield is_cnn, "a built-in CNN", "center_images conv_leak conv_rate max_image_features"
-    yield s.network != "impala_cnn", "a CNN other than impala_cnn", "conv_leak"
-    yield not has_weights, "new weights, not those of init_from", "initialization policy_gain initial_log_std"
-    yield (
-        not task.actions.classes,
-        "continuous actions",
-        "initial_log_std min_log_std log_std_rate log_std_curvature overshoot_coef max_kl_per_action",
-    )
-    yield task.actions.classes or task.actions.bounded.any(), "actions with two bounds", "min_log_std"
-    yield s.normalize_observations, "normalize_observations", "clip_observations"
-    yield task.is_atari, "an Atari id", "episodic_life"
-    yield s.num_envs > 1 and not task.is_atari, "several environments other than Atari's", "stagger_episodes"
-    yield s.eval_every, "eval_every", "eval_episodes"
-
-
-_OF_FACTORS = "factored_damping join_biases decompose_every max_factor_size background_decomposition"
-_OF_A_KFAC_CRITIC = (
-    "critic_learning_rate critic_max_kl critic_momentum critic_damping critic_stats_decay critic_cold_steps "
-    "critic_cold_learning_rate"
-)
+def _needs_met(task: Task, settings: Settings, has_weights: bool) -> dict[Need, bool]:
+    actor_is_kfac = settings.optimizer == "kfac"
+    critic_is_kfac = not settings.is_joint and settings.critic_optimizer == "kfac"
+    critic_is_first_order = not settings.is_joint and settings.critic_optimizer != "kfac"
+    return {
+        Need.KFAC_ACTOR: actor_is_kfac,
+        Need.KFAC_RATE: actor_is_kfac,
+        Need.KFAC_CRITIC: critic_is_kfac,
+        Need.ANY_KFAC: actor_is_kfac or critic_is_kfac,
+        Need.ANY_FIRST_ORDER: not actor_is_kfac or critic_is_first_order,
+        Need.CURVATURE: settings.curvature != "none",
+        Need.FACTORS: settings.curvature in ("kronecker", "series"),
+        Need.ACTOR_COLD_STEPS: settings.cold_steps > 0,
+        Need.ANY_COLD_STEPS: settings.cold_steps > 0 or settings.critic_cold_steps > 0,
+        Need.JOINT_UPDATE: settings.is_joint,
+        Need.SEPARATE_CRITIC: not settings.is_joint,
+        Need.CRITIC_TRUNK: not settings.shared_trunk,
+        Need.HIDDEN_LAYERS: bool(settings.hidden_sizes),
+        Need.CRITIC_HIDDEN_LAYERS: bool(settings.critic_hidden_sizes),
+        Need.RECURRENT_CELL: settings.recurrent != "none",
+        Need.BUILT_IN_CNN: settings.network in NETWORKS and settings.network != "mlp",
+        Need.PLAIN_CNN: settings.network != "impala_cnn",
+        Need.NEW_WEIGHTS: not has_weights,
+        Need.CONTINUOUS_ACTIONS: not task.actions.classes,
+        Need.BOUNDED_ACTIONS: bool(task.actions.classes or task.actions.bounded.any()),
+        Need.NORMALIZED_OBSERVATIONS: settings.normalize_observations,
+        Need.ATARI: task.is_atari,
+        Need.SEVERAL_ENVIRONMENTS: settings.num_envs > 1 and not task.is_atari,
+        Need.EVALUATIONS: settings.eval_every > 0,
+    }

@@ -1,9 +1,11 @@
-"""The settings of a run."""
+"""The settings of a run, each with all that there is to know about it."""
 
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
+
+from acktr.config.metadata import About, Group, Limits, Need, Scope, setting
 
 Activation = Literal["tanh", "relu", "elu"]
 Optimizer = Literal["kfac", "rmsprop", "torch_rmsprop", "adam"]
@@ -12,162 +14,720 @@ LOG_STD_LIMITS = (-10.0, 5.0)  # beyond these, float32 can no longer tell the no
 UNNAMED_NETWORK = "unnamed"  # stands for a function that has no import path
 
 
-def _setting(default: Any, description: str, **limits: float) -> Any:
-    metadata = {"help": description, "limits": limits}
-    if isinstance(default, dict):
-        return dataclasses.field(default_factory=dict, metadata=metadata)
-    return dataclasses.field(default=default, metadata=metadata)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """Each is a flag, a key of a config file and a keyword of `ACKTR`. Presets build on these defaults."""
 
-    steps: int = _setting(1_000_000, "transitions to train on, rounded up to whole rollouts", least=1)
-    seed: int = _setting(0, "decides the whole run", least=0, below=2**63)
-    num_envs: int = _setting(16, "environments stepped together", least=1, most=16_384)
-    rollout_steps: int = _setting(32, "steps of each environment per update", least=1, most=1_000_000)
-    whole_episodes: bool = _setting(
-        False, "let a lone environment finish its episode, in up to as many again"
+    steps: int = setting(
+        1_000_000,
+        "Train for this many steps in all.",
+        Group.RUN,
+        details="A step is one transition of one environment, which on Atari is four frames. The total is "
+        "rounded up to whole rollouts.",
+        limits=Limits(least=1),
+        scope=Scope.ADJUSTABLE,
+        is_common=True,
     )
-    stagger_episodes: bool = _setting(False, "cut the first episodes short, so that time limits fall apart")
-    backend: Literal["auto", "envpool", "ale", "serial", "workers"] = _setting("auto", "what steps them")
-    workers: int = _setting(1, "processes that share them out and learn together, on Ray", least=1, most=4096)
-    device: Literal["auto", "cpu", "gpu"] = _setting("auto", "auto takes a GPU, but not for an MLP or on Ray")
-
-    env_kwargs: dict[str, Any] = _setting({}, "arguments that the environment is made with")
-    wrappers: tuple[str, ...] = _setting((), "innermost first, each as module:Name or module:Name(key=value)")
-    frame_stack: int = _setting(0, "observations seen at once; 0 for 1, or on Atari 4", least=0, most=64)
-    action_masks: bool = _setting(True, "obey action_masks() or info['action_mask']")
-    env_timeout: float = _setting(600.0, "seconds that a worker may stay silent", above=0, most=1_000_000)
-
-    gamma: float = _setting(
-        0.99, "the discount; any but the default also turns off horizon_scale", least=0, most=1
+    seed: int = setting(
+        0,
+        "Derive all randomness from this number.",
+        Group.RUN,
+        details="On one machine, the same seed and settings give the same run, bit for bit.",
+        limits=Limits(least=0, below=2**63),
+        is_common=True,
     )
-    horizon_scale: float = _setting(
+    num_envs: int = setting(
+        16,
+        "Run this many environments at once.",
+        Group.ENVIRONMENT,
+        details="Each update learns from a batch of `num_envs` times `rollout_steps` transitions.",
+        limits=Limits(least=1, most=16_384),
+        is_common=True,
+    )
+    rollout_steps: int = setting(
+        32,
+        "Take this many steps in each environment between two updates.",
+        Group.ENVIRONMENT,
+        limits=Limits(least=1, most=1_000_000),
+        is_common=True,
+    )
+    whole_episodes: bool = setting(
+        False,
+        "Let each rollout go on until its episode ends, up to twice `rollout_steps`.",
+        Group.ENVIRONMENT,
+        details="It is only for one environment and an MLP with no recurrent cell.",
+    )
+    stagger_episodes: bool = setting(
+        False,
+        "Cut each environment's first episode short at a different step, so that the environments do not "
+        "all reach their time limit together.",
+        Group.ENVIRONMENT,
+        needs=(Need.SEVERAL_ENVIRONMENTS,),
+    )
+    backend: Literal["auto", "envpool", "ale", "serial", "workers"] = setting(
+        "auto",
+        "Choose what steps the environments.",
+        Group.ENVIRONMENT,
+        details="`envpool` (for MuJoCo) and `ale` (for Atari) use C++ threads, `serial` uses the training "
+        "process, `workers` uses a process for each core, and `auto` picks one that suits the task.",
+        scope=Scope.ADJUSTABLE,
+    )
+    workers: int = setting(
+        1,
+        "Share the environments and the learning among this many processes, on Ray.",
+        Group.RUN,
+        limits=Limits(least=1, most=4096),
+        scope=Scope.ADJUSTABLE,
+        is_common=True,
+    )
+    device: Literal["auto", "cpu", "gpu"] = setting(
+        "auto",
+        "Choose whether the networks run on the CPU or on a GPU.",
+        Group.RUN,
+        details="`auto` takes a GPU if there is one, except for an MLP or on Ray.",
+        scope=Scope.ADJUSTABLE,
+    )
+
+    env_kwargs: dict[str, Any] = setting(
+        {},
+        "Make the environment with these arguments.",
+        Group.ENVIRONMENT,
+        details="A resumed run may change them together with `--env`.",
+        is_common=True,
+    )
+    wrappers: tuple[str, ...] = setting(
+        (),
+        "Wrap the environment in these, innermost first, as in `'module:Name(key=value)'`.",
+        Group.ENVIRONMENT,
+        details="Gymnasium's own wrappers need no module, and the arguments are optional. A resumed run may "
+        "change them together with `--env`.",
+        is_common=True,
+    )
+    frame_stack: int = setting(
+        0,
+        "Show the agent this many of the latest observations at once.",
+        Group.ENVIRONMENT,
+        limits=Limits(least=0, most=64),
+        scope=Scope.ARCHITECTURE,
+        zero_means="4 on Atari, and 1 elsewhere",
+        is_common=True,
+    )
+    action_masks: bool = setting(
+        True,
+        "Take only the actions that the environment allows, if it has a method `action_masks()` or reports "
+        "`info['action_mask']`.",
+        Group.ENVIRONMENT,
+    )
+    env_timeout: float = setting(
+        600.0,
+        "Give up on a worker process that has not answered for this many seconds.",
+        Group.ENVIRONMENT,
+        limits=Limits(above=0, most=1_000_000),
+        scope=Scope.ADJUSTABLE,
+    )
+
+    gamma: float = setting(
+        0.99,
+        "Discount a reward by this factor for each step that it lies ahead.",
+        Group.OBJECTIVE,
+        limits=Limits(least=0, most=1),
+        is_common=True,
+    )
+    horizon_scale: float = setting(
         0.0,
-        "raise gamma until 1/(1 - gamma) is this times the rewards' deviation over their mean",
-        least=0,
+        "Raise the discount where rewards mostly cancel, until the horizon 1/(1 - `gamma`) is this number "
+        "times the rewards' standard deviation over their mean.",
+        Group.OBJECTIVE,
+        details="It raises the horizon no further than 1,000 steps or the shortest recent episode.",
+        limits=Limits(least=0),
+        zero_means="that `gamma` stays as it is",
+        adapts="gamma",
     )
-    gae_lambda: float = _setting(0.95, "GAE's lambda; 1 gives n-step returns", least=0, most=1)
-    normalize_observations: bool = _setting(True, "standardise an MLP's inputs")
-    clip_observations: bool = _setting(False, "cut those off at 10 deviations, and not only compress them")
-    center_images: bool = _setting(False, "take the running mean image from a built-in CNN's inputs")
-    normalize_rewards: bool = _setting(True, "take the rewards' scale and offset out of learning")
-    normalize_advantages: bool = _setting(True, "standardise each batch's advantages")
-    clip_rewards: bool = _setting(False, "learn from the rewards' signs")
-    reward_scale: float = _setting(1.0, "multiplies the rewards before any normalising", above=0)
-    episodic_life: bool = _setting(False, "on Atari, end the return at a lost life")
+    gae_lambda: float = setting(
+        0.95,
+        "Estimate advantages with this lambda: lower trusts the critic more.",
+        Group.OBJECTIVE,
+        details="This is generalised advantage estimation (GAE). With 1, the advantages come from n-step "
+        "returns.",
+        limits=Limits(least=0, most=1),
+        is_common=True,
+    )
+    normalize_observations: bool = setting(
+        True,
+        "Standardise observations by their running mean and standard deviation.",
+        Group.INPUTS,
+        details="Categories, and images that go to a CNN, are left as they are.",
+        scope=Scope.ARCHITECTURE,
+    )
+    clip_observations: bool = setting(
+        False,
+        "Cut standardised observations off at 10 standard deviations.",
+        Group.INPUTS,
+        details="Otherwise they grow as a logarithm beyond that.",
+        scope=Scope.ARCHITECTURE,
+        needs=(Need.NORMALIZED_OBSERVATIONS,),
+    )
+    center_images: bool = setting(
+        False,
+        "Subtract the running mean image from each image before the CNN sees it.",
+        Group.INPUTS,
+        scope=Scope.ARCHITECTURE,
+        needs=(Need.BUILT_IN_CNN,),
+    )
+    normalize_rewards: bool = setting(
+        True,
+        "Normalise the rewards, so that learning does not depend on their scale or offset.",
+        Group.INPUTS,
+        details="The logs still show the real returns.",
+    )
+    normalize_advantages: bool = setting(
+        True,
+        "Standardise the advantages of each batch to a mean of 0 and a standard deviation of 1.",
+        Group.OBJECTIVE,
+    )
+    clip_rewards: bool = setting(
+        False, "Learn from the sign of each reward, and not from its size.", Group.INPUTS
+    )
+    reward_scale: float = setting(
+        1.0,
+        "Multiply the rewards by this factor before they are normalised.",
+        Group.INPUTS,
+        limits=Limits(above=0),
+    )
+    episodic_life: bool = setting(
+        False,
+        "Learn as if the episode ended at each lost life, although the game goes on.",
+        Group.INPUTS,
+        needs=(Need.ATARI,),
+    )
 
-    network: str = _setting("mlp", "mlp, paper_cnn, cnn, cnn_small, impala_cnn or module:function")
-    shared_trunk: bool = _setting(False, "one trunk and one optimizer for actor and critic")
-    joint_update: bool = _setting(False, "one optimizer, although the trunks are separate")
-    hidden_sizes: tuple[int, ...] = _setting(
-        (64, 64), "of the actor or the shared trunk", least=1, most=16_384
+    network: str = setting(
+        "mlp",
+        "Use this network: `mlp`, `paper_cnn`, `cnn`, `cnn_small`, `impala_cnn` or your `module:function`.",
+        Group.NETWORK,
+        details="It makes the first part of the trunk, which is all the layers before the output layer. "
+        "Your own function builds it from Keras layers.",
+        scope=Scope.ARCHITECTURE,
+        is_common=True,
     )
-    activation: Activation = _setting("tanh", "of those layers")
-    conv_leak: float = _setting(
-        0.0, "the ReLUs' slope below zero, in a CNN other than IMPALA's", least=0, below=1
+    shared_trunk: bool = setting(
+        False,
+        "Let the actor and the critic share all layers but their last, and train both with one optimizer.",
+        Group.NETWORK,
+        scope=Scope.ARCHITECTURE,
     )
-    max_image_features: int = _setting(
-        0, "pool a built-in CNN's last convolution down to this many features; 0 for never", least=0
+    joint_update: bool = setting(
+        False,
+        "Train the actor and the critic with one optimizer in one trust region, even if they share no "
+        "layers.",
+        Group.CRITIC,
     )
-    recurrent: Literal["none", "lstm", "gru"] = _setting("none", "a cell with memory, after those layers")
-    recurrent_size: int = _setting(32, "its units", least=1, most=1024)
-    paper_inputs: bool = _setting(
-        False, "also see the previous observation; the critic also the policy's outputs and the step count"
+    hidden_sizes: tuple[int, ...] = setting(
+        (64, 64),
+        "Give the actor dense hidden layers of these widths.",
+        Group.NETWORK,
+        details="A shared trunk has them too. Each `network` has its own default: 512 for `paper_cnn` and "
+        "`cnn`, 128 for `cnn_small`, 256 for `impala_cnn`, and no layer for your own function.",
+        limits=Limits(least=1, most=16_384),
+        scope=Scope.ARCHITECTURE,
+        is_common=True,
     )
-    initialization: Literal["orthogonal", "unit_columns"] = _setting("orthogonal", "of the kernels")
-    policy_gain: float = _setting(0.01, "multiplies the policy head's first weights", above=0)
-    initial_log_std: float = _setting(
-        -0.8, "of continuous actions scaled to [-1, 1]", least=LOG_STD_LIMITS[0], most=LOG_STD_LIMITS[1]
+    activation: Activation = setting(
+        "tanh",
+        "Apply this function after each hidden layer of the actor or the shared trunk.",
+        Group.NETWORK,
+        details="With any `network` but `mlp`, the default is `relu`.",
+        scope=Scope.ARCHITECTURE,
+        needs=(Need.HIDDEN_LAYERS,),
     )
-    min_log_std: float = _setting(
+    conv_leak: float = setting(
+        0.0,
+        "Give the ReLU after each convolution this slope below zero.",
+        Group.NETWORK,
+        limits=Limits(least=0, below=1),
+        scope=Scope.ARCHITECTURE,
+        needs=(Need.BUILT_IN_CNN, Need.PLAIN_CNN),
+    )
+    max_image_features: int = setting(
+        0,
+        "Average neighbouring places of the last convolution until it gives at most this many features.",
+        Group.NETWORK,
+        details="This keeps the next layer's curvature factor small enough for large images.",
+        limits=Limits(least=0),
+        scope=Scope.ARCHITECTURE,
+        zero_means="no limit",
+        needs=(Need.BUILT_IN_CNN,),
+    )
+    recurrent: Literal["none", "lstm", "gru"] = setting(
+        "none",
+        "Add memory with an `lstm` or `gru` cell.",
+        Group.NETWORK,
+        details="The cell comes after the hidden layers.",
+        scope=Scope.ARCHITECTURE,
+        is_common=True,
+    )
+    recurrent_size: int = setting(
+        32,
+        "Give the recurrent cell this many units.",
+        Group.NETWORK,
+        limits=Limits(least=1, most=1024),
+        scope=Scope.ARCHITECTURE,
+        needs=(Need.RECURRENT_CELL,),
+    )
+    paper_inputs: bool = setting(
+        False,
+        "Give the networks the further inputs of the ACKTR authors' MuJoCo code.",
+        Group.NETWORK,
+        details="Both see the previous observation, and the critic also sees the policy's outputs and the "
+        "episode's step count. It is only for separate MLPs with no recurrent cell.",
+        scope=Scope.ARCHITECTURE,
+    )
+    initialization: Literal["orthogonal", "unit_columns"] = setting(
+        "orthogonal",
+        "Start each layer's weights as a random orthogonal matrix, or as random columns of equal length.",
+        Group.NETWORK,
+        needs=(Need.NEW_WEIGHTS,),
+    )
+    policy_gain: float = setting(
+        0.01,
+        "Multiply the initial weights of the policy's output layer by this factor.",
+        Group.NETWORK,
+        details="A small factor makes the first policy act alike in all states.",
+        limits=Limits(above=0),
+        needs=(Need.NEW_WEIGHTS,),
+    )
+    initial_log_std: float = setting(
+        -0.8,
+        "Start the noise of continuous actions at this log standard deviation.",
+        Group.OBJECTIVE,
+        details="It is in units in which an action's range is -1 to 1.",
+        limits=Limits(least=LOG_STD_LIMITS[0], most=LOG_STD_LIMITS[1]),
+        needs=(Need.NEW_WEIGHTS, Need.CONTINUOUS_ACTIONS),
+    )
+    min_log_std: float = setting(
         LOG_STD_LIMITS[0],
-        "its floor, unless it starts lower",
-        least=LOG_STD_LIMITS[0],
-        most=LOG_STD_LIMITS[1],
+        "Keep the log standard deviation of the actions' noise from falling below this value.",
+        Group.OBJECTIVE,
+        details="If `initial_log_std` is lower, that is the floor.",
+        limits=Limits(least=LOG_STD_LIMITS[0], most=LOG_STD_LIMITS[1]),
+        needs=(Need.CONTINUOUS_ACTIONS, Need.BOUNDED_ACTIONS),
     )
 
-    optimizer: Optimizer = _setting("kfac", "of the actor or the shared trunk")
-    max_kl: float = _setting(
+    optimizer: Optimizer = setting(
+        "kfac",
+        "Train the actor with this optimizer, and in a joint update the critic too.",
+        Group.ACTOR,
+        details="`kfac` is ACKTR, and the others make it A2C. `rmsprop` is TensorFlow's variant, and "
+        "`torch_rmsprop` is PyTorch's.",
+    )
+    max_kl: float = setting(
         0.03,
-        "the first bound on the KL; any but the default also turns off max_kl_per_action and usual_kl_share",
-        above=0,
+        "Set the step size: an update may change the policy by this KL divergence.",
+        Group.ACTOR,
+        details="This is the bound at the start. It then falls linearly, as `max_kl_floor` and "
+        "`max_kl_steps` say.",
+        limits=Limits(above=0),
+        needs=(Need.KFAC_ACTOR,),
+        is_common=True,
     )
-    max_kl_floor: float = _setting(0.05, "the share of max_kl that the bound falls to", above=0, most=1)
-    max_kl_steps: int = _setting(0, "the most steps that it takes to fall; 0 for the whole run", least=0)
-    max_kl_per_action: float = _setting(
-        0.0, "in a long run, lower max_kl to this for each continuous action", least=0
+    max_kl_floor: float = setting(
+        0.05,
+        "Let the KL bound fall no lower than this share of its first value.",
+        Group.ACTOR,
+        details="With 1, the bound is constant.",
+        limits=Limits(above=0, most=1),
+        needs=(Need.KFAC_ACTOR,),
     )
-    usual_kl_share: float = _setting(
+    max_kl_steps: int = setting(
+        0,
+        "Let the KL bound fall as fast as in a run of this many steps, if the run is longer.",
+        Group.ACTOR,
+        limits=Limits(least=0),
+        zero_means="that it falls over the whole run",
+        needs=(Need.KFAC_ACTOR,),
+    )
+    max_kl_per_action: float = setting(
         0.0,
-        "the share of the bound for advantages of the usual variance, and for others in proportion; "
-        "0 for all of it",
-        least=0,
-        most=1,
+        "Start the KL bound no higher than this value times the number of continuous actions.",
+        Group.ACTOR,
+        details="A run of under a million steps is allowed more.",
+        limits=Limits(least=0),
+        zero_means="no such limit",
+        adapts="max_kl",
+        needs=(Need.KFAC_ACTOR, Need.CONTINUOUS_ACTIONS),
     )
-    measure_kl: bool = _setting(True, "measure each update's KL and rescale it to the bound")
-    learning_rate: float = _setting(10.0, "the longest step, in natural gradients", above=0)
-    learning_rate_schedule: RateSchedule = _setting("constant", "its course, by OpenAI baselines' names")
-    target_kl: float = _setting(0.0, "adapt the learning rate to keep the KL near this; 0 for never", least=0)
-    momentum: float = _setting(0.0, "of the actor or the shared trunk", least=0, below=1)
-    conv_rate: float = _setting(1.0, "multiplies the step of the actor's convolutions", above=0)
-    head_rate: float = _setting(
-        1.0, "multiplies that of the policy's and a joint value's last layer", above=0
+    usual_kl_share: float = setting(
+        0.0,
+        "Give a batch this share of the KL bound if its advantages vary as much as usual, and more or less "
+        "in proportion to their variance.",
+        Group.ACTOR,
+        limits=Limits(least=0, most=1),
+        zero_means="that every batch gets the whole bound",
+        adapts="max_kl",
+        needs=(Need.KFAC_ACTOR,),
     )
-    log_std_rate: float = _setting(0.3, "the log-std's share of its natural gradient", least=0)
-    log_std_curvature: bool = _setting(True, "its Fisher block of 2, or else the 2017 code's 2/(N std^2)")
-    entropy_coef: float = _setting(0.0, "weight of the entropy bonus", least=0)
-    overshoot_coef: float = _setting(0.0, "weight of the squared excess of a mean over its bound", least=0)
-    value_coef: float = _setting(0.25, "weight of the squared value error in a joint update", above=0)
-    value_std: float = _setting(0.5, "the value's unit in a joint update's trust region", above=0)
-    cold_steps: int = _setting(0, "steps of momentum SGD before K-FAC's", least=0)
-    cold_max_norm: float = _setting(0.5, "the norm that their gradients are clipped to", above=0)
-    cold_learning_rate: float = _setting(0.0, "their rate; 0 for the learning rate", least=0)
-    first_order_rate: float = _setting(7e-4, "the learning rate of RMSProp and Adam", above=0)
-    max_grad_norm: float = _setting(0.5, "the norm that their gradients are clipped to", above=0)
+    measure_kl: bool = setting(
+        True,
+        "Measure the real KL divergence of each update, and rescale the step to hold the bound.",
+        Group.ACTOR,
+        details="Otherwise the bound holds only for the KL that the curvature predicts.",
+        needs=(Need.KFAC_ACTOR,),
+    )
+    learning_rate: float = setting(
+        10.0,
+        "Limit the actor's step to this multiple of the natural gradient.",
+        Group.ACTOR,
+        details="The KL bound usually shortens the step further, so try `max_kl` first.",
+        limits=Limits(above=0),
+        needs=(Need.KFAC_RATE,),
+    )
+    learning_rate_schedule: RateSchedule = setting(
+        "constant",
+        "Lower the actor's learning rate during the run by this schedule.",
+        Group.ACTOR,
+        details="`linear` falls to zero. The other names are those of OpenAI baselines.",
+    )
+    target_kl: float = setting(
+        0.0,
+        "Raise or lower the actor's learning rate after each update, to keep the KL divergence within a "
+        "factor of 2 of this value.",
+        Group.ACTOR,
+        limits=Limits(least=0),
+        zero_means="that the rate is not adapted",
+    )
+    momentum: float = setting(
+        0.0,
+        "Carry this share of the actor's previous step over into its next one.",
+        Group.ACTOR,
+        limits=Limits(least=0, below=1),
+        needs=(Need.KFAC_ACTOR,),
+    )
+    conv_rate: float = setting(
+        1.0,
+        "Multiply the step of the actor's convolutions by this factor, relative to its other layers.",
+        Group.ACTOR,
+        limits=Limits(above=0),
+        needs=(Need.BUILT_IN_CNN,),
+    )
+    head_rate: float = setting(
+        1.0,
+        "Multiply the step of the policy's output layer by this factor, relative to the other layers.",
+        Group.ACTOR,
+        details="In a joint update, it applies to the critic's output layer too.",
+        limits=Limits(above=0),
+    )
+    log_std_rate: float = setting(
+        0.3,
+        "Multiply the step of the action noise's log standard deviation by this factor.",
+        Group.OBJECTIVE,
+        details="A factor below 1 makes exploration last longer.",
+        limits=Limits(least=0),
+        needs=(Need.CONTINUOUS_ACTIONS,),
+    )
+    log_std_curvature: bool = setting(
+        True,
+        "Use the true Fisher information, which is 2, as the curvature of the action noise's log standard "
+        "deviation.",
+        Group.CURVATURE,
+        details="Otherwise it is 2/(N std^2) for a batch of N, as in the ACKTR authors' code.",
+        needs=(Need.KFAC_ACTOR, Need.CONTINUOUS_ACTIONS),
+    )
+    entropy_coef: float = setting(
+        0.0,
+        "Reward the policy's entropy with this weight, so that it explores more.",
+        Group.OBJECTIVE,
+        limits=Limits(least=0),
+        is_common=True,
+    )
+    overshoot_coef: float = setting(
+        0.0,
+        "Penalise the squared distance of a mean action beyond its bounds with this weight.",
+        Group.OBJECTIVE,
+        limits=Limits(least=0),
+        needs=(Need.CONTINUOUS_ACTIONS,),
+    )
+    value_coef: float = setting(
+        0.25,
+        "Give the critic's squared error this weight in the loss of a joint update.",
+        Group.CRITIC,
+        limits=Limits(above=0),
+        needs=(Need.JOINT_UPDATE,),
+    )
+    value_std: float = setting(
+        0.5,
+        "Treat the critic's value as a Gaussian with this standard deviation in the trust region of a joint "
+        "update.",
+        Group.CRITIC,
+        details="A larger one lets the value change more in each step.",
+        limits=Limits(above=0),
+        needs=(Need.JOINT_UPDATE, Need.KFAC_ACTOR),
+    )
+    cold_steps: int = setting(
+        0,
+        "Begin with this many steps of SGD with momentum, while K-FAC gathers its first statistics.",
+        Group.FIRST_ORDER,
+        limits=Limits(least=0),
+        needs=(Need.KFAC_ACTOR,),
+    )
+    cold_max_norm: float = setting(
+        0.5,
+        "Clip the gradient to this norm in the SGD steps that come before K-FAC's.",
+        Group.FIRST_ORDER,
+        limits=Limits(above=0),
+        needs=(Need.ANY_KFAC, Need.ANY_COLD_STEPS),
+    )
+    cold_learning_rate: float = setting(
+        0.0,
+        "Use this learning rate in the actor's SGD steps that come before K-FAC's.",
+        Group.FIRST_ORDER,
+        limits=Limits(least=0),
+        zero_means="the same as `learning_rate`",
+        needs=(Need.KFAC_ACTOR, Need.ACTOR_COLD_STEPS),
+    )
+    first_order_rate: float = setting(
+        7e-4,
+        "Use this learning rate for RMSProp and Adam.",
+        Group.FIRST_ORDER,
+        limits=Limits(above=0),
+        needs=(Need.ANY_FIRST_ORDER,),
+    )
+    max_grad_norm: float = setting(
+        0.5,
+        "Clip the gradient to this norm for RMSProp and Adam.",
+        Group.FIRST_ORDER,
+        limits=Limits(above=0),
+        needs=(Need.ANY_FIRST_ORDER,),
+    )
 
-    curvature: Literal["kronecker", "series", "diagonal", "none"] = _setting(
-        "kronecker", "the Fisher's approximation; series also models a cell's correlation over time"
+    curvature: Literal["kronecker", "series", "diagonal", "none"] = setting(
+        "kronecker",
+        "Approximate the Fisher matrix, which turns the gradient into the natural gradient, in this way.",
+        Group.CURVATURE,
+        details="`kronecker` is K-FAC, with two factors for each layer. `series` also models how a "
+        "recurrent cell's steps are correlated. `diagonal` keeps one number for each weight, and "
+        "`none` follows the plain gradient.",
+        needs=(Need.ANY_KFAC,),
     )
-    estimation_mode: Literal["gradients", "curvature_prop", "exact"] = _setting(
-        "gradients", "of the actor's factors; exact takes a backward pass for each output"
+    estimation_mode: Literal["gradients", "curvature_prop", "exact"] = setting(
+        "gradients",
+        "Estimate the actor's curvature by this method.",
+        Group.CURVATURE,
+        details="`gradients` samples actions from the policy, `curvature_prop` propagates random signs, and "
+        "`exact` takes a backward pass for each output.",
+        needs=(Need.KFAC_ACTOR,),
     )
-    damping: float = _setting(0.1, "added to the curvature", above=0)
-    factored_damping: bool = _setting(True, "damp each factor, not their product")
-    join_biases: bool = _setting(True, "treat a bias as a row of its kernel")
-    stats_interval: int = _setting(2, "updates between new statistics", least=1, most=1000)
-    stats_decay: float = _setting(0.8, "the share of the factors that is kept each time", least=0, below=1)
-    decompose_every: int = _setting(
-        3, "new statistics between eigenbases; large factors wait longer", least=1, most=1000
+    damping: float = setting(
+        0.1,
+        "Add this number to the curvature's diagonal before it is inverted.",
+        Group.CURVATURE,
+        details="More damping is steadier, and brings the step closer to the plain gradient.",
+        limits=Limits(above=0),
+        needs=(Need.KFAC_ACTOR, Need.CURVATURE),
     )
-    subsample: int = _setting(0, "transitions that the factors are taken from; 0 for all", least=0)
-    max_factor_size: int = _setting(4096, "a larger factor keeps only its diagonal", least=1, most=16_384)
-    background_decomposition: bool = _setting(True, "decompose large factors while training goes on")
+    factored_damping: bool = setting(
+        True,
+        "Share the damping out between a layer's two Kronecker factors, instead of adding it to their "
+        "product.",
+        Group.CURVATURE,
+        needs=(Need.ANY_KFAC, Need.FACTORS),
+    )
+    join_biases: bool = setting(
+        True,
+        "Treat a layer's bias as one more row of its weights, so that both share one block of the curvature.",
+        Group.CURVATURE,
+        needs=(Need.ANY_KFAC, Need.FACTORS),
+    )
+    stats_interval: int = setting(
+        2,
+        "Take new curvature statistics once in this many updates.",
+        Group.CURVATURE,
+        limits=Limits(least=1, most=1000),
+        needs=(Need.ANY_KFAC,),
+    )
+    stats_decay: float = setting(
+        0.8,
+        "Keep this share of the averaged curvature each time that new statistics are added.",
+        Group.CURVATURE,
+        limits=Limits(least=0, below=1),
+        needs=(Need.KFAC_ACTOR, Need.CURVATURE),
+    )
+    decompose_every: int = setting(
+        3,
+        "Compute the factors' eigendecompositions again after this many new statistics.",
+        Group.CURVATURE,
+        details="Large factors may wait longer.",
+        limits=Limits(least=1, most=1000),
+        needs=(Need.ANY_KFAC, Need.FACTORS),
+    )
+    subsample: int = setting(
+        0,
+        "Take the curvature statistics from this many random transitions of a batch.",
+        Group.CURVATURE,
+        limits=Limits(least=0),
+        zero_means="the whole batch",
+        needs=(Need.ANY_KFAC,),
+    )
+    max_factor_size: int = setting(
+        4096,
+        "Keep only the diagonal of a Kronecker factor that has more rows than this.",
+        Group.CURVATURE,
+        limits=Limits(least=1, most=16_384),
+        needs=(Need.ANY_KFAC, Need.FACTORS),
+    )
+    background_decomposition: bool = setting(
+        True,
+        "Decompose large factors on another thread while training goes on.",
+        Group.CURVATURE,
+        details="Each result is used from a fixed later update, so runs still repeat exactly.",
+        needs=(Need.ANY_KFAC, Need.FACTORS),
+    )
 
-    critic_hidden_sizes: tuple[int, ...] = _setting((64, 64), "of a separate critic", least=1, most=16_384)
-    critic_activation: Activation = _setting("tanh", "of a separate critic")
-    critic_optimizer: Optimizer = _setting(
-        "kfac", "kfac steps in the Gauss-Newton norm, the others in the Euclidean"
+    critic_hidden_sizes: tuple[int, ...] = setting(
+        (64, 64),
+        "Give the critic dense hidden layers of these widths.",
+        Group.CRITIC,
+        details="With a `network` other than the preset's, the default is that of `hidden_sizes`.",
+        limits=Limits(least=1, most=16_384),
+        scope=Scope.ARCHITECTURE,
+        needs=(Need.CRITIC_TRUNK,),
     )
-    critic_targets: Literal["gae", "returns"] = _setting("gae", "GAE's returns, or the plain discounted ones")
-    critic_first: bool = _setting(False, "fit it before the actor's step, and estimate the advantages again")
-    critic_steps: int = _setting(4, "its steps per update", least=1, most=100)
-    critic_learning_rate: float = _setting(0.3, "its longest step, in Gauss-Newton steps", above=0)
-    critic_max_kl: float = _setting(0.02, "the bound on half its mean squared change per step", above=0)
-    critic_momentum: float = _setting(0.5, "its momentum", least=0, below=1)
-    critic_weight_decay: float = _setting(0.0, "the c of a penalty c/2 |W|^2 on its kernels", least=0)
-    critic_damping: float = _setting(0.0, "0 for the same as damping", least=0)
-    critic_stats_decay: float = _setting(0.0, "0 for the same as stats_decay", least=0, below=1)
-    critic_cold_steps: int = _setting(0, "0 for the same as cold_steps", least=0)
-    critic_cold_learning_rate: float = _setting(0.0, "0 for critic_learning_rate", least=0)
+    critic_activation: Activation = setting(
+        "tanh",
+        "Apply this function after each hidden layer of the critic.",
+        Group.CRITIC,
+        details="With a `network` other than the preset's, the default is that of `activation`.",
+        scope=Scope.ARCHITECTURE,
+        needs=(Need.CRITIC_TRUNK, Need.CRITIC_HIDDEN_LAYERS),
+    )
+    critic_optimizer: Optimizer = setting(
+        "kfac",
+        "Train the critic with this optimizer.",
+        Group.CRITIC,
+        details="`kfac` takes Gauss-Newton steps in a trust region, and the others follow the gradient.",
+        needs=(Need.SEPARATE_CRITIC,),
+    )
+    critic_targets: Literal["gae", "returns"] = setting(
+        "gae",
+        "Fit the critic to the returns that GAE estimates (`gae`), or to the plain discounted returns "
+        "(`returns`).",
+        Group.CRITIC,
+    )
+    critic_first: bool = setting(
+        False,
+        "Fit the critic to each batch before the actor's step, and estimate the advantages again with it.",
+        Group.CRITIC,
+        needs=(Need.SEPARATE_CRITIC,),
+    )
+    critic_steps: int = setting(
+        4,
+        "Let the critic take this many steps on each batch.",
+        Group.CRITIC,
+        limits=Limits(least=1, most=100),
+        needs=(Need.SEPARATE_CRITIC,),
+    )
+    critic_learning_rate: float = setting(
+        0.3,
+        "Limit each of the critic's steps to this multiple of the Gauss-Newton step.",
+        Group.CRITIC,
+        limits=Limits(above=0),
+        needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC),
+    )
+    critic_max_kl: float = setting(
+        0.02,
+        "Bound half the mean squared change of the critic's values in one step by this number.",
+        Group.CRITIC,
+        limits=Limits(above=0),
+        needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC),
+    )
+    critic_momentum: float = setting(
+        0.5,
+        "Carry this share of the critic's previous step over into its next one.",
+        Group.CRITIC,
+        limits=Limits(least=0, below=1),
+        needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC),
+    )
+    critic_weight_decay: float = setting(
+        0.0,
+        "Add this number times half the sum of the critic's squared weights to its loss.",
+        Group.CRITIC,
+        details="Biases are left out.",
+        limits=Limits(least=0),
+        needs=(Need.SEPARATE_CRITIC,),
+    )
+    critic_damping: float = setting(
+        0.0,
+        "Add this number to the diagonal of the critic's curvature before it is inverted.",
+        Group.CRITIC,
+        limits=Limits(least=0),
+        zero_means="the same as `damping`",
+        needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC, Need.CURVATURE),
+    )
+    critic_stats_decay: float = setting(
+        0.0,
+        "Keep this share of the critic's averaged curvature each time that new statistics are added.",
+        Group.CRITIC,
+        limits=Limits(least=0, below=1),
+        zero_means="the same as `stats_decay`",
+        needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC, Need.CURVATURE),
+    )
+    critic_cold_steps: int = setting(
+        0,
+        "Let the critic begin with this many steps of SGD with momentum, before K-FAC's.",
+        Group.FIRST_ORDER,
+        limits=Limits(least=0),
+        zero_means="the same as `cold_steps`",
+        needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC),
+    )
+    critic_cold_learning_rate: float = setting(
+        0.0,
+        "Use this learning rate in the critic's SGD steps that come before K-FAC's.",
+        Group.FIRST_ORDER,
+        limits=Limits(least=0),
+        zero_means="the same as `critic_learning_rate`",
+        needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC, Need.ANY_COLD_STEPS),
+    )
 
-    checkpoint_seconds: float = _setting(300.0, "between checkpoints", least=0)
-    keep_checkpoints: int = _setting(3, "how many of the latest stay", least=1)
-    log_interval: int = _setting(1, "updates between the rows of progress.csv", least=1)
-    eval_every: int = _setting(0, "steps between evaluations; 0 for none", least=0)
-    eval_episodes: int = _setting(10, "in each of them", least=1, most=1_000_000)
+    checkpoint_seconds: float = setting(
+        300.0,
+        "Save a checkpoint each time that this many seconds have passed.",
+        Group.RUN,
+        details="A run is also saved when it ends or is stopped.",
+        limits=Limits(least=0),
+        scope=Scope.ADJUSTABLE,
+        zero_means="after every update",
+    )
+    keep_checkpoints: int = setting(
+        3,
+        "Keep this many of the latest checkpoints, and delete older ones.",
+        Group.RUN,
+        limits=Limits(least=1),
+        scope=Scope.ADJUSTABLE,
+    )
+    log_interval: int = setting(
+        1,
+        "Write a row of `progress.csv` once in this many updates.",
+        Group.RUN,
+        limits=Limits(least=1),
+        scope=Scope.ADJUSTABLE,
+    )
+    eval_every: int = setting(
+        0,
+        "Score the policy on fresh episodes once in this many steps.",
+        Group.RUN,
+        details="These scores then decide which policy is kept as `best.zip`.",
+        limits=Limits(least=0),
+        scope=Scope.ADJUSTABLE,
+        zero_means="never",
+        is_common=True,
+    )
+    eval_episodes: int = setting(
+        10,
+        "Play this many episodes in each evaluation during training.",
+        Group.RUN,
+        limits=Limits(least=1, most=1_000_000),
+        scope=Scope.ADJUSTABLE,
+        needs=(Need.EVALUATIONS,),
+    )
 
     @property
     def batch_size(self) -> int:
@@ -187,31 +747,6 @@ NETWORKS: Mapping[str, tuple[tuple[int, ...], Activation]] = {  # the dense laye
     "impala_cnn": ((256,), "relu"),
 }
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
-ADJUSTABLE = frozenset(  # a resumed run may change these
-    (
-        "steps",
-        "backend",
-        "workers",
-        "device",
-        "env_timeout",
-        "checkpoint_seconds",
-        "keep_checkpoints",
-        "log_interval",
-        "eval_every",
-        "eval_episodes",
-    )
-)
-ARCHITECTURE = (  # what stored weights need in order to mean the same
-    *("network", "shared_trunk", "hidden_sizes", "activation", "critic_hidden_sizes", "critic_activation"),
-    *(
-        "recurrent",
-        "recurrent_size",
-        "paper_inputs",
-        "normalize_observations",
-        "clip_observations",
-        "center_images",
-        "max_image_features",
-        "conv_leak",
-        "frame_stack",
-    ),
-)
+ABOUT: Mapping[str, About] = {name: field.metadata["about"] for name, field in FIELDS.items()}
+ADJUSTABLE = frozenset(name for name, about in ABOUT.items() if about.scope is Scope.ADJUSTABLE)
+ARCHITECTURE = tuple(name for name, about in ABOUT.items() if about.scope is Scope.ARCHITECTURE)

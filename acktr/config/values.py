@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from acktr.config.settings import FIELDS, NETWORKS, UNNAMED_NETWORK
+from acktr.config.settings import ABOUT, FIELDS, NETWORKS, UNNAMED_NETWORK
 from acktr.errors import InputError, require_range, suggestion
 
 _LITERAL = "python"
@@ -69,7 +69,7 @@ def convert(name: str, kind: Any, value: Any) -> Any:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
     if not is_number or (kind is int and value != int(value)):
         raise InputError(f"{name} must be a {'whole' if kind is int else 'finite'} number, not {value!r}.")
-    require_range(name, kind(value), **FIELDS[name].metadata["limits"])
+    require_range(name, kind(value), **ABOUT[name].limits._asdict())
     return kind(value)
 
 
