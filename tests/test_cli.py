@@ -124,6 +124,12 @@ def test_flags_override_the_config_file_and_that_the_preset(monkeypatch):
         ("train CartPole-v1 --network cnn", "needs images"),
         ("train CartPole-v1 --num-envs 1e4 --rollout-steps 1e6", "the limit is 4"),
         ("train CartPole-v1 --config absent.toml", "Cannot read absent.toml"),
+        ("train CartPole-v1 --critic-step=2", "Did you mean --critic-steps?"),
+        ("train CartPole-v1 --profil", "Did you mean --profile?"),
+        ("train CartPole-v1 Acrobot-v1", "unrecognized arguments: Acrobot-v1. See acktr train --help."),
+        ("eval absent --episode 3", "Did you mean --episodes?"),
+        ("plot absent --gamma 0.9", "See acktr plot --help."),
+        ("bench quick --env-kwargs g=1 g=2", "takes one value for each key"),
         ("eval absent", "Cannot read absent"),
         ("eval . --episodes 0", "episodes must be at least 1"),
     ],
@@ -211,8 +217,12 @@ def test_help_and_wrong_input_load_no_tensorflow():
         import contextlib, sys
         from acktr.cli import main
 
-        with contextlib.suppress(SystemExit):
-            main(["train", "--help"])
+        for command in "", "train", "eval", "play", "plot", "export", "bench":
+            with contextlib.suppress(SystemExit):
+                main([*command.split(), "--help"])
+        for command in "train", "bench":
+            with contextlib.suppress(SystemExit):
+                main([command, "--help-all"])
         assert not {"numpy", "gymnasium", "rich"} & set(sys.modules)
         assert main(["train", "CartPole-v1", "--gamma", "2"]) == 2
         assert "tensorflow" not in sys.modules

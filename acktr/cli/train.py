@@ -2,25 +2,109 @@
 
 from __future__ import annotations
 
+import argparse
 import shlex
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from acktr.cli.flags import Subcommands, add_command, number
+from acktr.cli.setting_flags import BRIEF_LEGEND, FULL_LEGEND, brief_help, flag_of, full_help, syntax_of
 from acktr.common.stopwatch import PHASES
 from acktr.config.files import is_complete, read_config
+from acktr.config.metadata import Group
 from acktr.config.presets import PRESETS, unadapted
-from acktr.config.settings import ADJUSTABLE
+from acktr.config.settings import ABOUT, ADJUSTABLE
 from acktr.config.values import checked_settings
 from acktr.errors import InputError, require_range
+from acktr.runtime.files import user_path
 from acktr.runtime.output import say
 
 if TYPE_CHECKING:
     from acktr.agent import ACKTR
 
+_BRIEF_ENDING = f"{BRIEF_LEGEND}\nExample: acktr train CartPole-v1 --steps 1e5 --out runs/pole"
+_FULL_ENDING = f"{FULL_LEGEND}\n\nWith --alg=acktr, the flags are those of OpenAI baselines instead."
 
-def run_train(
+
+def add_train_command(commands: Subcommands, shows_all: bool) -> None:
+    """Every flag works either way. `shows_all` only decides which of them the help shows."""
+    ending = _FULL_ENDING if shows_all else _BRIEF_ENDING
+    parser = add_command(commands, "train", _train, "Train an agent, or continue a run.", "ENV", ending)
+    parser.add_argument(
+        "--help-all", action="help", help="show it with every flag, its range and its presets"
+    )
+    groups = {group: parser.add_argument_group(group.value) for group in Group}
+    _add_run_flags(groups[Group.RUN], shows_all)
+    for name, about in ABOUT.items():
+        text = full_help(name) if shows_all else brief_help(name)
+        groups[about.group].add_argument(flag_of(name), help=text, **syntax_of(name))
+
+
+def _add_run_flags(flags: argparse._ArgumentGroup, shows_all: bool) -> None:
+    """Those that are no settings, since a run does not store them."""
+
+    def text(brief: str = "", full: str = "") -> str:
+        return f"{brief} {full}".strip() if shows_all else brief or argparse.SUPPRESS
+
+    flags.add_argument(
+        "env",
+        metavar="ENV",
+        nargs="?",
+        help="Train on this Gymnasium id, such as CartPole-v1, or on your own module:id or module:factory.",
+    )
+    flags.add_argument(
+        "--out", type=user_path, metavar="DIR", help="Keep the run here. [a new folder under runs/]"
+    )
+    flags.add_argument(
+        "--resume",
+        type=user_path,
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="DIR",
+        help=text("Continue the run in DIR, or in --out.", "With ENV, start one if there is none."),
+    )
+    flags.add_argument(
+        "--env",
+        dest="other_env",
+        metavar="ENV",
+        help=text(full="Continue a resumed run on this environment, which must have the same spaces."),
+    )
+    flags.add_argument(
+        "--init-from",
+        type=user_path,
+        metavar="PATH",
+        help=text("Start from the weights of this run or agent.", "Schedules and curvature start anew."),
+    )
+    flags.add_argument(
+        "--config",
+        type=user_path,
+        metavar="FILE",
+        dest="config_file",
+        help=text("Read settings from this TOML file.", "A run's own config.toml repeats that run."),
+    )
+    flags.add_argument(
+        "--preset",
+        choices=PRESETS,
+        default=argparse.SUPPRESS,
+        metavar="NAME",
+        help=text(
+            "Start from this recipe, such as a2c or paper-mujoco, instead of the one that suits ENV.",
+            f"The presets are {', '.join(PRESETS)}.",
+        ),
+    )
+    flags.add_argument("--max-hours", type=number, metavar="X", help="Save and stop after this many hours.")
+    flags.add_argument(
+        "--ray-address", metavar="HOST:PORT", help=text(full="Run the --workers on this Ray cluster.")
+    )
+    flags.add_argument(
+        "--profile", action="store_true", help=text(full="Show where the time went, at the end.")
+    )
+
+
+def _train(
     env: str | None,
     other_env: str | None,
     out: Path | None,

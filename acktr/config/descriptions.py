@@ -22,8 +22,8 @@ def meaning_of(name: str) -> str:
             f"Any value but the preset's turns off {' and '.join(adapters)}, "
             f"unless you give {'those' if len(adapters) > 1 else 'that'} too."
         )
-    if about.needs:
-        sentences.append(f"It needs {', and '.join(need.value for need in about.needs)}.")
+    if needs := [need.value for need in about.needs]:
+        sentences.append(f"It needs {'all of these: ' if len(needs) > 1 else ''}{'; '.join(needs)}.")
     return " ".join(filter(None, sentences))
 
 

@@ -24,7 +24,7 @@ class Scope(enum.Enum):
 
     ADJUSTABLE = "A resumed run may change it."
     RUN = "It is fixed for the whole run."
-    ARCHITECTURE = "Trained weights depend on it, so a new run that starts from them keeps it too."
+    ARCHITECTURE = "It goes with the weights, so `init_from` keeps it too."
 
 
 @enum.unique

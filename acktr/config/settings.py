@@ -82,10 +82,11 @@ class Settings:
     )
     device: Literal["auto", "cpu", "gpu"] = setting(
         "auto",
-        "Choose whether the networks run on the CPU or on a GPU.",
+        "Run the networks on the `cpu` or the `gpu`.",
         Group.RUN,
         details="`auto` takes a GPU if there is one, except for an MLP or on Ray.",
         scope=Scope.ADJUSTABLE,
+        is_common=True,
     )
 
     env_kwargs: dict[str, Any] = setting(
@@ -518,11 +519,11 @@ class Settings:
     )
     damping: float = setting(
         0.1,
-        "Add this number to the curvature's diagonal before it is inverted.",
+        "Add this to the curvature's diagonal: more makes steps steadier, and closer to the gradient.",
         Group.CURVATURE,
-        details="More damping is steadier, and brings the step closer to the plain gradient.",
         limits=Limits(above=0),
         needs=(Need.KFAC_ACTOR, Need.CURVATURE),
+        is_common=True,
     )
     factored_damping: bool = setting(
         True,
