@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import dataclasses
 import statistics
@@ -153,7 +152,9 @@ class ACKTR:
         task, streams = self.state.require_task(), np.random.SeedSequence([seed, Stream.EVALUATION])
         if task.fixed_count and self._learning.is_under_way:
             raise InputError("The environment is in use for training. To evaluate meanwhile, pass a factory.")
-        actor = Actor(self.state.policy, None if deterministic else np.random.default_rng(streams.spawn(1)[0]))
+        actor = Actor(
+            self.state.policy, None if deterministic else np.random.default_rng(streams.spawn(1)[0])
+        )
         count, timeout = task.fixed_count or min(episodes, 16), self.settings.env_timeout
         limit = max_steps or task.time_limit or evaluation.DEFAULT_MAX_STEPS
         return evaluation.play_episodes(

@@ -232,6 +232,7 @@ class Runner:
 
     def _final(self, moves: Sequence[_Move], cut: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A cut episode's true last observation is not the one that its environment goes on with."""
+        assert self._observations is not None
         observations, states = [self._observations], [self._state]
         for t in np.flatnonzero(cut.any(axis=1)).tolist():
             observations.append(moves[t].step.final_observations[cut[t]])

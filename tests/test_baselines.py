@@ -71,7 +71,7 @@ def test_learn_returns_a_model_that_steps_saves_and_loads():
     np.testing.assert_array_equal(values, model.value(observations))
     rewards = -np.abs(actions.ravel() - 5 - observations.ravel())
     assert values.mean() == pytest.approx(rewards.mean(), abs=0.1)
-    entropy = model.agent._policy.log_std.numpy().sum() + 0.5 * np.log(2 * np.pi * np.e)
+    entropy = model.agent.state.policy.log_std.numpy().sum() + 0.5 * np.log(2 * np.pi * np.e)
     assert surprises.mean() == pytest.approx(entropy, abs=0.05)
 
     model.save("model")
@@ -256,7 +256,7 @@ def test_an_imported_cnn_takes_the_environments_layout():
 
 
 def test_an_imported_atari_cnn_keeps_its_plain_inputs_and_relus():
-    stored = ACKTR.load(SAVED / "cnn.zip")._stored
+    stored = ACKTR.load(SAVED / "cnn.zip").state.origin
     game = types.SimpleNamespace(is_atari=True, observations=stored.observations, actions=stored.actions)
     settings = stable_baselines.read_model(SAVED / "cnn.zip", game).settings
     assert (settings.clip_rewards, settings.center_images, settings.conv_leak) == (True, False, 0)

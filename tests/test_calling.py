@@ -10,8 +10,8 @@ import pytest
 import toy_envs
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rollouts import PLAIN, collect, runner_for
 from run_helpers import stored_arrays
-from test_runner import PLAIN, collect, runner_for
 
 from acktr import ACKTR
 from acktr.common.factory import Customisation
@@ -62,7 +62,7 @@ def test_an_id_a_factory_and_an_instance_give_the_same_weights(seed):
     ways = "CartPole-v1", lambda: gym.make("CartPole-v1"), gym.make("CartPole-v1")
     first, *others = (ACKTR(env, seed=seed, num_envs=1, **SMALL).learn(20).learn(20) for env in ways)
     for other in others:
-        np.testing.assert_equal(other._policy.arrays(), first._policy.arrays())
+        np.testing.assert_equal(other.state.policy.arrays(), first.state.policy.arrays())
 
 
 def test_processes_of_a_vector_environment_give_the_rollouts_of_a_factory():

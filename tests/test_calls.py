@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import toy_envs
-from test_runner import collect, runner_for
+from rollouts import collect, estimate, learner_for, runner_for
 
-from acktr.algorithm.losses import Transitions
-from acktr.algorithm.on_policy import Learner
 from acktr.runtime.graphs import QuickFunction
 from acktr.runtime.threads import Background
 
@@ -37,20 +35,17 @@ def test_the_graph_optimizer_is_left_out_on_request_and_only_there(optimize):
 
 
 def test_the_gradient_from_the_rollouts_activations_is_the_same_and_convolves_nothing():
-    runner, policy = runner_for(toy_envs.Sides, "images", count=7, rollout_steps=24, hidden_sizes=[8])
+    runner, _ = runner_for(toy_envs.Sides, "images", count=7, rollout_steps=24, hidden_sizes=[8])
     rollout = collect(runner)
-    batch, learner = (
-        Transitions.of(rollout, runner._settings, False),
-        Learner(policy, runner._settings, False, 0, {}),
-    )
+    batch, actor = estimate(runner, rollout).batch, learner_for(runner).actor
     assert len(rollout.activations) == 24  # a chunk of 160 rows ends within a step
-    reused, anew = (learner._gradients(batch, known)[0] for known in (rollout.activations, []))
+    reused, anew = (actor.gradient(batch, list(known)).by_variable for known in (rollout.activations, []))
     for ours, truth in zip(reused, anew, strict=True):
         np.testing.assert_allclose(ours, truth, atol=1e-5 * np.abs(truth).max())
         assert np.any(truth)
 
     zeros = tf.nest.map_structure(tf.zeros_like, rollout.activations)
-    assert not np.any(learner._gradients(batch, zeros)[0][0])
+    assert not np.any(actor.gradient(batch, zeros).by_variable[0])
 
 
 def test_a_background_thread_reports_errors_and_ends_with_its_owner():

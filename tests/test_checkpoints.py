@@ -105,7 +105,7 @@ def test_a_stale_agent_cannot_overwrite_a_run_that_has_moved_on(run):
 
 def test_training_goes_on_from_a_best_policy_between_two_statistics():
     ACKTR(toy_envs.Counter, shared_trunk=True, hidden_sizes=(), stats_interval=2).learn(1, out="run")
-    assert ACKTR.load("run/best.zip").learn(1)._progress.skipped_updates == 0
+    assert ACKTR.load("run/best.zip").learn(1).state.progress.skipped_updates == 0
 
 
 def test_the_best_policy_is_kept_and_a_full_disk_loses_nothing(run, monkeypatch):

@@ -196,8 +196,8 @@ def test_thread_pools_follow_the_affinity_keras_loads_on_use_and_open_workers_le
         from threadpoolctl import threadpool_info
 
         agent = ACKTR("CartPole-v1", backend="workers")
-        agent._trainer_at(None).start("workers", 0)
-        environments = agent._trainer._runner.environments
+        agent._learning._trainer_at(None).start("workers", 0)
+        environments = agent.state.trainer._runner.environments
         import tensorflow as tf
         tf.function(lambda x: x @ x, jit_compile=True)(tf.eye(2))
         names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]

@@ -72,7 +72,7 @@ def test_a_run_on_a_private_ray(disk):
 
     with pytest.warns(UserWarning, match="only its diagonal"):
         resumed = ACKTR.load(disk / "run2", "Pendulum-v1", workers=1).learn(40)
-    assert resumed._trainer.arrays()["optimizer/actor/descent/iterations"] == 8
+    assert resumed.state.optimizers()["optimizer/actor/descent/iterations"] == 8
 
 
 def test_a_node_that_misses_rays_time_limit_is_started_again(disk):

@@ -76,9 +76,9 @@ def assert_exports_act_as_the_agent(agent):
     agent.export("policy.onnx")
     agent.export("saved")
     session, saved = onnxruntime.InferenceSession("policy.onnx"), tf.saved_model.load("saved")
-    names, policy = [output.name for output in session.get_outputs()], agent._policy
+    names, policy = [output.name for output in session.get_outputs()], agent.state.policy
     env, actor, done = agent.make_env(), agent.actor(), True
-    read_mask = mask_reader(env, agent._task.interface)
+    read_mask = mask_reader(env, agent.state.require_task().interface)
     for step in range(30):
         if done:
             observation, info = env.reset(seed=step)
@@ -115,8 +115,8 @@ assert not {{"tensorflow", "acktr"}} & set(sys.modules)"""
 
 def test_an_export_keeps_the_normalisers_precision():
     agent = ACKTR(toy_envs.Scaled)
-    agent._policy.adapt(np.array([[-1e-7, 0, 1e9, 0], [1e-7, 1e20, 1e9 + 1e-3, 0]]))
-    agent._policy.policy_head.kernel.assign(30 * agent._policy.policy_head.kernel)
+    agent.state.policy.preprocessor.adapt(np.array([[-1e-7, 0, 1e9, 0], [1e-7, 1e20, 1e9 + 1e-3, 0]]))
+    agent.state.policy.networks.policy_head.kernel.assign(30 * agent.state.policy.networks.policy_head.kernel)
     assert_exports_act_as_the_agent(agent)
 
 
@@ -231,7 +231,7 @@ def test_masks_hold_in_a_vector_environment(env, mode):
 
 def test_masked_actions_have_no_part_in_the_loss_the_fisher_or_the_kl():
     agent, seen = ACKTR(toy_envs.Nested), []
-    head = agent._policy.policy_head
+    head = agent.state.policy.networks.policy_head
     head.bias.assign(np.float32(np.arange(11) == 7) * 50)  # unmasked, it would be certain
     before = head.kernel.numpy()
     agent.learn(1024, callback=seen.append)
@@ -239,18 +239,27 @@ def test_masked_actions_have_no_part_in_the_loss_the_fisher_or_the_kl():
     assert moved[[7, 8]].max() < 1e-6 < 1e-3 < np.delete(moved, [7, 8]).min()
     assert seen[0].policy_entropy == pytest.approx(np.log(2 * 3 * 2 * 2), abs=0.01)
     assert seen[0].kl == pytest.approx(seen[0].max_kl, rel=0.2)
-    factor = agent._trainer.arrays()["optimizer/actor/fisher/blocks/2/factors/1/average/total"]
+    factor = agent.state.optimizers()["optimizer/actor/fisher/blocks/2/factors/1/average/total"]
     assert np.flatnonzero(np.diag(factor) == 0).tolist() == [7, 8]
 
 
 def test_a_full_size_frame_trains_without_a_giant_factor():
     agent = ACKTR(lambda: toy_envs.Recall((210, 160, 3)), num_envs=2, rollout_steps=3, hidden_sizes=[8])
-    assert agent._policy.variables["actor/dense0/kernel"].shape == (11 * 8 * 32, 8)  # pooled from 22 × 16
-    agent = ACKTR(agent._task._source, num_envs=2, rollout_steps=3, hidden_sizes=[8], max_image_features=0)
+    assert agent.state.policy.variables["actor/dense0/kernel"].shape == (
+        11 * 8 * 32,
+        8,
+    )  # pooled from 22 × 16
+    agent = ACKTR(
+        agent.state.require_task()._source,
+        num_envs=2,
+        rollout_steps=3,
+        hidden_sizes=[8],
+        max_image_features=0,
+    )
     with pytest.warns(CurvatureWarning, match="factor of size 11265"):
         assert agent.learn(12).steps == 12
-    assert max(array.size for array in agent._trainer.arrays().values()) < 1e6
-    assert agent._progress.skipped_updates == 0
+    assert max(array.size for array in agent.state.optimizers().values()) < 1e6
+    assert agent.state.progress.skipped_updates == 0
 
 
 def test_a_function_without_an_import_path_is_passed_again():
@@ -267,7 +276,7 @@ def test_a_function_without_an_import_path_is_passed_again():
     loaded = ACKTR.load("agent.zip", network=network)
     assert loaded.settings.network == UNNAMED_NETWORK
     for other in (loaded, ACKTR(toy_envs.Camera, network=network)):  # the seed decides Keras's weights too
-        np.testing.assert_equal(other._policy.arrays(), agent._policy.arrays())
+        np.testing.assert_equal(other.state.policy.arrays(), agent.state.policy.arrays())
     assert loaded.predict(observation) in toy_envs.Camera.action_space
     with pytest.raises(InputError, match=r"needs actor/keras0 of shape \(2, 3\)"):
         ACKTR.load("agent.zip", network=lambda inputs: keras.layers.Dense(3)(inputs["image"]))

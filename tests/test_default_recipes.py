@@ -7,14 +7,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import toy_envs
-from test_runner import PLAIN, collect, runner_for
+from rollouts import PLAIN, collect, estimate, learner_for, runner_for
 
 from acktr import ACKTR
 from acktr.algorithm.interface import UpdatePlan
-from acktr.algorithm.losses import Losses, Transitions
-from acktr.algorithm.on_policy import Learner
+from acktr.algorithm.losses import surrogate_loss
 from acktr.cli import main
-from acktr.common.stopwatch import Stopwatch
 from acktr.config.files import read_config
 from acktr.config.presets import resolve_preset
 from acktr.config.schedules import critic_lambda, discount, kl_bound, kl_share, moving_average
@@ -84,8 +82,8 @@ def test_on_atari_the_bound_falls_as_fast_in_a_long_run(budget, step, share):
 
 def test_the_noise_is_held_at_its_floor():
     agent = ACKTR(toy_envs.Echo, num_envs=4)
-    agent._policy.log_std.assign([-3.0])
-    assert agent.learn(1)._policy.log_std.numpy() == pytest.approx(-2.3)
+    agent.state.policy.log_std.assign([-3.0])
+    assert agent.learn(1).state.policy.log_std.numpy() == pytest.approx(-2.3)
 
 
 def test_the_critic_learns_the_value_under_the_raised_discount():
@@ -96,7 +94,7 @@ def test_the_critic_learns_the_value_under_the_raised_discount():
 
     options = {**PLAIN, "horizon_scale": 12, "num_envs": 32, "rollout_steps": 128, "critic_hidden_sizes": ()}
     agent = ACKTR(lambda: gym.wrappers.TimeLimit(Uneven(-1), 8), **options, critic_max_kl=1).learn(4096 * 60)
-    values = agent._policy.behaviour().forward([np.float32([[0], [5]])], np.zeros((2, 0))).values
+    values = agent.state.policy.behaviour().forward([np.float32([[0], [5]])], np.zeros((2, 0))).values
     np.testing.assert_allclose(values, 3 * 4, rtol=0.02)  # with gamma itself it would be 3 * 2
 
 
@@ -125,11 +123,11 @@ def test_the_presets_critic_is_for_its_own_network():
 
 @pytest.mark.parametrize(("times_usual", "share"), [(0.2, 0.05), (2, 0.5), (100, 1)])
 def test_a_batchs_kl_follows_the_variance_of_its_advantages_up_to_the_bound(times_usual, share):
-    runner, policy = runner_for(toy_envs.Echo, "continuous", count=8, critic_first=False)
+    runner, _ = runner_for(toy_envs.Echo, "continuous", count=8, critic_first=False)
     rollout = collect(runner)
-    order = UpdatePlan(0, 0, 0.02, 10, 0.99, float(rollout.advantages.var()) / times_usual)
-    report = Learner(policy, runner._settings, False, 0, {}).update(rollout, order, Stopwatch())
-    assert report.kl == pytest.approx(0.02 * share, rel=0.1)
+    order = UpdatePlan(0, 0, 0.02, 10, 0.99, float(estimate(runner, rollout).advantages.var()) / times_usual)
+    report = learner_for(runner, rollout).update(rollout, order)
+    assert report.actor.kl == pytest.approx(0.02 * share, rel=0.1)
 
 
 def test_a_solved_task_gets_small_steps_however_usual_its_variance():
@@ -150,14 +148,14 @@ def test_a_moving_average_starts_as_a_plain_mean():
 def test_the_actor_can_learn_from_the_critic_after_its_fit(options):
     runner, policy = runner_for(toy_envs.Echo, "continuous", count=8, steps=256, **options)
     rollout = collect(runner)
-    np.testing.assert_allclose(rollout.reassess(), rollout.advantages, atol=1e-5)
-    report = Learner(policy, runner._settings, False, 0, {}).update(
-        rollout, UpdatePlan(0, 0, 1e-9, 10, 0.99, 0), Stopwatch()
-    )
-    batch = Transitions.of(rollout, runner._settings, False)
-    errors = batch.returns - policy.heads(batch.inputs, batch.history)[1][..., 0]  # an episode is one step
+    first, learner = estimate(runner, rollout), learner_for(runner, rollout)
+    batch = first.batch
+    unfitted = policy.behaviour().forward(rollout.inputs, rollout.states).values
+    np.testing.assert_allclose(unfitted, rollout.values, atol=1e-5)
+    report = learner.update(rollout, UpdatePlan(0, 0, 1e-9, 10, 0.99))
+    errors = batch.returns - policy.networks.values(batch.inputs, batch.history)[..., 0]
     assert report.advantage_variance == pytest.approx(np.var(errors), rel=1e-3)
-    assert report.advantage_variance != pytest.approx(rollout.advantages.var(), rel=0.02)
+    assert report.advantage_variance != pytest.approx(first.advantages.var(), rel=0.02)
 
 
 def test_only_a_mean_beyond_a_bound_is_penalised():
@@ -165,14 +163,14 @@ def test_only_a_mean_beyond_a_bound_is_penalised():
         action_space = gym.spaces.Box(np.float32([0, 0, 0]), np.float32([5, 5, np.inf]))
 
     runner, policy = runner_for(Three, "continuous", rollout_steps=2, overshoot_coef=0.5)
-    batch = Transitions.of(collect(runner), runner._settings, False).with_advantages(np.zeros(2, np.float32))
-    loss = Losses(policy, runner._settings).actor(batch, tf.constant([[-3.0, 0.9, 7], [1.5, 2, -7]])).loss
+    batch = estimate(runner, collect(runner)).batch.with_advantages(np.zeros(2, np.float32))
+    loss = surrogate_loss(policy, runner._settings, batch, tf.constant([[-3.0, 0.9, 7], [1.5, 2, -7]])).loss
     assert loss.numpy() == pytest.approx(0.5 * (4 + 0.25 + 1) / 2)
 
 
 def test_centred_images_lose_their_background_and_keep_it_in_every_file():
     agent = ACKTR(toy_envs.Sides, num_envs=64, rollout_steps=2, network="cnn_small").learn(1024)
-    env, [centred] = toy_envs.Sides(), agent._policy.centred.values()
+    env, [centred] = toy_envs.Sides(), agent.state.policy.preprocessor.centred.values()
     images = np.array([env.reset(seed=seed)[0] for seed in range(400)])
     inputs = centred(images).numpy()
     assert np.abs(inputs.mean(0)).max() < 0.06
@@ -181,7 +179,7 @@ def test_centred_images_lose_their_background_and_keep_it_in_every_file():
     agent.save("agent.zip")
     agent.export("model")
     loaded = ACKTR.load("agent.zip")
-    np.testing.assert_array_equal(loaded._policy.centred["observation"](images), inputs)
+    np.testing.assert_array_equal(loaded.state.policy.preprocessor.centred["observation"](images), inputs)
     actions = agent.predict(images)
     assert len(set(actions)) == 2
     np.testing.assert_array_equal(tf.saved_model.load("model")(images)["action"], actions)
@@ -194,9 +192,9 @@ def test_a_leak_lets_the_gradient_through_a_silent_convolution(leak):
     bias = policy.variables["actor/observation/conv1/bias"]
     bias.assign(bias - 20)
     rollout = collect(runner)
-    batch = Transitions.of(rollout, runner._settings, False)
-    actor = Learner(policy, runner._settings, False, 0, {})._actor
-    recalled, computed = (tf.function(actor.gradients)(batch, kept)[0] for kept in (rollout.activations, ()))
+    batch = estimate(runner, rollout).batch
+    actor = learner_for(runner).actor.minimizer
+    recalled, computed = (tf.function(actor.gradient)(batch, kept)[0] for kept in (rollout.activations, ()))
     assert rollout.activations
     assert np.any(computed[0]) == bool(leak)
     for found, truth in zip(recalled, computed, strict=True):
@@ -208,8 +206,7 @@ def test_a_layers_rate_multiplies_its_step():
         options = {"rollout_steps": 8, "network": "cnn_small"}
         runner, policy = runner_for(toy_envs.Sides, "images", count=4, **options, **rates)
         rollout, before = collect(runner), policy.arrays()
-        learner = Learner(policy, runner._settings, False, 0, {})
-        learner.update(rollout, UpdatePlan(0, 0, 1e9, 0.01, 0.99, 0), Stopwatch())
+        learner_for(runner, rollout).update(rollout, UpdatePlan(0, 0, 1e9, 0.01, 0.99))
         return [np.abs(v - before[name]).max() for name, v in policy.variables.items() if "kernel" in name]
 
     ratios = np.divide(steps(conv_rate=2, head_rate=5), steps())

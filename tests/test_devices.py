@@ -31,7 +31,7 @@ def test_learning_stays_on_the_device_and_frames_cross_once_as_bytes(gpu, monkey
         return results
 
     def watched_constant(value, *rest, **options):
-        if isinstance(value, np.ndarray) and value.shape[1:] == agent._policy.observations.shape:
+        if isinstance(value, np.ndarray) and value.shape[1:] == agent.state.policy.observations.shape:
             crossed.append((len(value), value.dtype))
         return constant(value, *rest, **options)
 
@@ -45,7 +45,7 @@ def test_learning_stays_on_the_device_and_frames_cross_once_as_bytes(gpu, monkey
     monkeypatch.setattr(QuickFunction, "_run", watched_run)
     monkeypatch.setattr(tf, "constant", watched_constant)
     agent.learn(6)
-    variables = [*agent._policy.variables.values(), *agent._trainer._learner._state().values()]
+    variables = [*agent.state.policy.variables.values(), *agent.state.trainer._state().values()]
     assert places == {variable.device for variable in variables} == {OTHER}
     assert crossed == [(2, np.uint8)] * 4  # three steps, and the observations that the return ends on
     assert tf.config.experimental.tensor_float_32_execution_enabled()  # the user's switch is left alone
@@ -59,7 +59,7 @@ def test_auto_leaves_an_mlp_on_the_cpu(gpu):
 def test_an_agent_from_a_gpu_opens_without_one(gpu, monkeypatch, tmp_path):
     ACKTR("CartPole-v1", device="gpu").save(tmp_path / "agent.zip")
     monkeypatch.undo()
-    assert ACKTR.load(tmp_path / "agent.zip")._policy.device.endswith("CPU:0")
+    assert ACKTR.load(tmp_path / "agent.zip").state.policy.device.endswith("CPU:0")
 
 
 @needs_no_gpu

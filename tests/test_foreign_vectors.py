@@ -4,8 +4,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import toy_envs
+from rollouts import collect, counter_rollout, runner_for
 from test_calling import ages_at_step_32
-from test_runner import collect, counter_rollout, runner_for
 
 from acktr import ACKTR
 from acktr.common.vector import EnvironmentFault

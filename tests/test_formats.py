@@ -45,7 +45,7 @@ def test_a_run_of_format_1_resumes_with_its_logs_whole(name):
     updates = column("run", "nupdates")
     assert updates.tolist() == [*range(1, len(updates) + 1)]
     assert column("run", "total_timesteps")[-1] >= 1500 and not column("run", "skipped_updates").any()
-    assert ACKTR.load("run")._snapshot(True).arrays["optimizer/actor/descent/iterations"] == len(updates)
+    assert ACKTR.load("run").state.snapshot(True).arrays["optimizer/actor/descent/iterations"] == len(updates)
 
 
 @pytest.mark.parametrize("name", ["run", "images"])

@@ -108,7 +108,9 @@ def test_what_is_called_idle_really_changes_nothing(options):
         base |= {"critic_damping": 0.1, "critic_stats_decay": 0.8, "critic_cold_steps": 1}
         changed = {name: v for name, v in changed.items() if "cold_" not in name or name == "cold_steps"}
     assert len(changed) >= 25
-    plain, other = (ACKTR("CartPole-v1", **base | own).learn(48)._policy.arrays() for own in ({}, changed))
+    plain, other = (
+        ACKTR("CartPole-v1", **base | own).learn(48).state.policy.arrays() for own in ({}, changed)
+    )
     assert all((plain[name] == other[name]).all() for name in plain)
 
 

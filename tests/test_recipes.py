@@ -6,15 +6,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import toy_envs
+from rollouts import PLAIN, collect, counter_rollout, estimate, learner_for, runner_for
 from run_helpers import column
-from test_runner import PLAIN, collect, counter_rollout, runner_for
 
 from acktr import ACKTR
-from acktr.algorithm.interface import UpdatePlan
+from acktr.algorithm.interface import Skip, UpdatePlan
 from acktr.algorithm.minimizers import FirstOrder
-from acktr.algorithm.on_policy import Learner
 from acktr.cli import main
-from acktr.common.stopwatch import Stopwatch
 from acktr.common.task import Task
 from acktr.config.fitting import make_task, settings_for
 from acktr.config.presets import resolve_preset
@@ -31,7 +29,7 @@ def test_a_batch_of_whole_episodes_ends_with_one_unless_that_takes_too_long():
 
 def test_the_critic_may_learn_plain_returns_while_the_advantages_are_gaes():
     rollout = counter_rollout(toy_envs.Counter, gae_lambda=0, critic_targets="returns")
-    np.testing.assert_allclose(rollout.returns[:3], [5.25, 4.5, 3])
+    np.testing.assert_allclose(returns[:3], [5.25, 4.5, 3])
     np.testing.assert_allclose(rollout.advantages[:3], [3 + 55 - 100, 3 + 60 - 110, 3 - 120])
 
 
@@ -57,29 +55,30 @@ def test_the_papers_recipe_takes_the_steps_of_the_2017_code(reward_scale):
     own = {"rollout_steps": 40, "reward_scale": reward_scale, "initial_log_std": -1}
     runner, policy = runner_for(toy_envs.Echo, "paper-mujoco", **own, **linear)
     rollout = collect(runner)
-    x = np.c_[(*rollout.inputs, np.ones(40))].astype(float)
+    returns, advantages, _ = estimate(runner, rollout)
+    x = np.c_[(*rollout.inputs, *rollout.context, np.ones(40))].astype(float)
 
     def weights():
-        return np.r_[policy.value_head.kernel.numpy()[:, 0], policy.value_head.bias.numpy()].astype(float)
+        return np.r_[
+            policy.networks.value_head.kernel.numpy()[:, 0], policy.networks.value_head.bias.numpy()
+        ].astype(float)
 
     start, velocity, clips = weights(), 0, []
     expected, decayed = start.copy(), np.r_[np.ones(len(start) - 1), 0]
     for _ in range(25):
-        gradient = 2 * x.T @ (x @ expected - rollout.returns) / 40 + 3e-4 * decayed * expected
+        gradient = 2 * x.T @ (x @ expected - returns) / 40 + 3e-4 * decayed * expected
         u = np.linalg.solve(4 * x.T @ x / 40 + (0.1 + 3e-4) * np.eye(len(start)), gradient)
         clips.append(min(1, np.sqrt(0.3 / (0.001**2 * u @ gradient))))
         velocity = 0.9 * velocity + clips[-1] * u
         expected -= 0.001 * (1 - 0.9) * velocity
-    report = Learner(policy, runner._settings, False, 0, {}).update(
-        rollout, UpdatePlan(0, 0, 0.005, 0.03, 0.99, 0), Stopwatch()
-    )
+    report = learner_for(runner, rollout).update(rollout, UpdatePlan(0, 0, 0.005, 0.03, 0.99))
     assert (min(clips) < 1) == (reward_scale > 1)
     np.testing.assert_allclose(weights() - start, expected - start, rtol=0.01, atol=1e-6)
 
     # d log π / d log σ is ε² − 1. stable-baselines 2.10.2's optimizer gives the authors' graph 2 / (N σ²).
-    advantages, std = (rollout.advantages - rollout.advantages.mean()) / rollout.advantages.std(), np.exp(-1)
-    ascent = np.mean(advantages * (((rollout.actions[:, 0] - rollout.inputs[2][:, 0]) / std) ** 2 - 1))
-    step = 0.03 * 0.1 * report.scale * ascent / (2 / (40 * std**2) + 0.0103)
+    advantages, std = (advantages - advantages.mean()) / advantages.std(), np.exp(-1)
+    ascent = np.mean(advantages * (((rollout.actions[:, 0] - rollout.context[1][:, 0]) / std) ** 2 - 1))
+    step = 0.03 * 0.1 * report.actor.scale * ascent / (2 / (40 * std**2) + 0.0103)
     assert policy.log_std.numpy() + 1 == pytest.approx(step, rel=0.01)
 
 
@@ -121,11 +120,11 @@ def test_the_papers_recipe_learns_from_batches_of_any_size_and_resumes_its_rate(
 @pytest.mark.parametrize("kind", ["rmsprop", "torch_rmsprop", "adam"])
 def test_first_order_steps_follow_their_formulas_and_skip_a_nan(kind):
     variable = tf.Variable([1.0, 2.0])
-    trainable = FirstOrder(None, [variable], False, kind, rate=0.1, max_norm=0.5)
+    minimizer = FirstOrder(None, [variable], False, kind, rate=0.1, max_norm=0.5)
     expected, mean, square = np.array([1.0, 2.0]), 0, 1 if kind == "rmsprop" else 0
     for step, gradient in enumerate(np.array([[3, 4], [0.1, -0.2], [0, 0.01]]), start=1):
-        assert trainable.descend(None, [tf.constant([np.nan, 1])]).skip_cause == 2
-        assert trainable.descend(None, [tf.constant(gradient, tf.float32)]).skip_cause == 0
+        assert minimizer.descend(None, [tf.constant([np.nan, 1])]).skip == Skip.GRADIENT
+        assert minimizer.descend(None, [tf.constant(gradient, tf.float32)]).skip == Skip.NONE
         gradient *= min(1, 0.5 / np.linalg.norm(gradient))
         if kind != "adam":
             square = 0.99 * square + 0.01 * gradient**2
@@ -144,7 +143,7 @@ def test_a_first_order_critic_fits_the_returns():
     )
     agent = ACKTR(toy_envs.Counter, **options).learn(1200, callback=seen.append)
     assert seen[-1].value_loss < 0.01 * seen[0].value_loss
-    assert not any("critic/fisher" in name for name in agent._trainer.arrays())
+    assert not any("critic/fisher" in name for name in agent.state.optimizers())
 
 
 def test_a2c_follows_the_kind_of_task_also_on_resuming():

@@ -8,84 +8,67 @@ import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
+from rollouts import PLAIN, collect, estimate, learner_for, runner_for
 from toy_envs import Counter, Recall, vector_of
 
-from acktr.algorithm.losses import Transitions
-from acktr.algorithm.on_policy import Learner
+from acktr.algorithm.advantages import Values, estimate_advantages
+from acktr.algorithm.interface import UpdatePlan
 from acktr.common import stopwatch
 from acktr.common.normalizers import RunningMoments
-from acktr.common.returns import generalized_advantages
 from acktr.common.rewards import RewardNormalizer, RewardUnits
 from acktr.common.stopwatch import Stopwatch
-from acktr.common.task import Task
-from acktr.config.presets import resolve_preset
 from acktr.config.settings import NETWORKS
 from acktr.nets.trunks import History
-from acktr.nets.weights import Weights
-from acktr.policies import ActorCritic
-from acktr.runner import Runner
-
-PLAIN = {"gamma": 0.5, "gae_lambda": 1, "normalize_observations": False, "normalize_rewards": False}
-
-
-def runner_for(env, preset="discrete", count=1, backend="auto", **overrides):
-    task, settings = Task(env), resolve_preset(preset, {"num_envs": count, **overrides})
-    policy = ActorCritic(task.observations, task.actions, settings, Weights(np.random.default_rng(0)))
-    environments = task.open(backend, count, np.random.SeedSequence(0))
-    return Runner(environments, policy, settings, task.time_limit), policy
-
-
-def collect(runner):
-    return runner.collect(np.random.default_rng(0), runner._settings.gamma, Stopwatch())
 
 
 def counter_rollout(env, **overrides):
-    """Seven steps, under a critic whose value is 100 + 10 · the step count."""
+    """Seven steps, under a critic whose value is 100 + 10 · the step count, and the update's report."""
     runner, policy = runner_for(env, **{**PLAIN, "rollout_steps": 7, "critic_hidden_sizes": (), **overrides})
-    policy.value_head.kernel.assign([[10.0]])
-    policy.value_head.bias.assign([100.0])
-    return collect(runner)
+    policy.networks.value_head.kernel.assign([[10.0]])
+    policy.networks.value_head.bias.assign([100.0])
+    rollout = collect(runner)
+    return rollout, learner_for(runner, rollout).update(rollout, UpdatePlan(0, 0, 0.01, 1, gamma=0.5))
 
 
 def test_a_termination_ends_the_return():
-    rollout = counter_rollout(Counter)
+    rollout, report = counter_rollout(Counter)
     np.testing.assert_array_equal(rollout.observations[:, 0], [0, 1, 2, 0, 1, 2, 0])
-    np.testing.assert_allclose(rollout.returns, [5.25, 4.5, 3, 5.25, 4.5, 3, 3 + 110 / 2])
+    np.testing.assert_allclose(report.returns, [5.25, 4.5, 3, 5.25, 4.5, 3, 3 + 110 / 2])
 
 
 def test_a_time_limit_bootstraps_from_the_true_last_observation():
     last = 3 + 130 / 2
     expected = [3 + (3 + last / 2) / 2, 3 + last / 2, last]
     np.testing.assert_allclose(
-        counter_rollout(lambda: Counter(truncate=True, reuses=True)).returns[:6], expected * 2
+        counter_rollout(lambda: Counter(truncate=True, reuses=True))[1].returns[:6], expected * 2
     )
 
 
 @pytest.mark.parametrize("mode", gym.vector.AutoresetMode)
 def test_no_transition_spans_a_reset_in_any_autoreset_mode(mode):
-    rollout = counter_rollout(vector_of([lambda: Counter(truncate=True)], mode))
-    expected = counter_rollout(lambda: Counter(truncate=True))
-    for name in ("observations", "returns"):
-        np.testing.assert_allclose(getattr(rollout, name)[rollout.valid][:6], getattr(expected, name)[:6])
+    rollout, report = counter_rollout(vector_of([lambda: Counter(truncate=True)], mode))
+    expected, truth = counter_rollout(lambda: Counter(truncate=True))
+    np.testing.assert_allclose(rollout.observations[rollout.valid][:6], expected.observations[:6])
+    np.testing.assert_allclose(report.returns[:6], truth.returns[:6])
     assert rollout.episodes == expected.episodes
 
 
 @pytest.mark.parametrize("option", ["normalize_rewards", "clip_rewards"])
 def test_logged_scores_are_raw(option):
-    rollout = counter_rollout(Counter, **{option: True})
-    assert rollout.returns[2] != 3
-    assert rollout.episodes == [(9, 3, 0), (9, 3, 0)]
+    _, report = counter_rollout(Counter, **{option: True})
+    assert report.returns[2] != 3
+    assert report.episodes == [(9, 3, 0), (9, 3, 0)]
 
 
 def test_a_lost_life_ends_the_return_but_not_the_game():
     runner, policy = runner_for(
         "BreakoutNoFrameskip-v4", "atari", rollout_steps=700, gamma=1, gae_lambda=0, hidden_sizes=()
     )
-    policy.value_head.kernel.assign(0 * policy.value_head.kernel)
-    policy.value_head.bias.assign([100.0])
+    policy.networks.value_head.kernel.assign(0 * policy.networks.value_head.kernel)
+    policy.networks.value_head.bias.assign([100.0])
     rollout = collect(runner)
     game = rollout.episodes[0]
-    returns = rollout.returns[: game.length]  # the reward, plus 100 wherever the return goes on
+    returns = estimate(runner, rollout).returns[: game.length]  # the reward, plus 100 if the return goes on
     assert np.sum(returns < 50) == 5
     assert returns[-1] < 50
     assert game.score == np.sum(returns % 100)
@@ -101,13 +84,15 @@ def test_memory_is_cleared_between_episodes_and_carried_between_rollouts(mode):
 
     # The time limit's value is that of the last observation, after the episode so far.
     whole = [tf.constant(np.arange(4, dtype=np.float32).reshape(1, 4, 1))]
-    expected = policy.heads(whole, History(policy.blank_state(1), np.zeros((1, 4), bool)))[1][0, :, 0]
+    expected = policy.networks.values(whole, History(policy.blank_state(1), np.zeros((1, 4), bool)))[0, :, 0]
     np.testing.assert_allclose(values[:3], expected[:3], atol=1e-6)
-    assert rollouts[0].returns[2] == pytest.approx(3 + expected[3].numpy() / 2, abs=1e-6)
+    assert estimate(runner, rollouts[0]).returns[2] == pytest.approx(3 + expected[3].numpy() / 2, abs=1e-6)
 
     later = rollouts[1]
-    replayed = policy.heads([tf.constant(later.inputs[0][None])], History(later.state, later.starts[None]))
-    np.testing.assert_allclose(replayed[1][0, :, 0], later.values, atol=1e-6)
+    replayed = policy.networks.values(
+        [tf.constant(later.inputs[0][None])], History(later.states[:1], later.starts[None])
+    )
+    np.testing.assert_allclose(replayed[0, :, 0], later.values, atol=1e-6)
 
 
 @given(st.integers(0, 2**31), st.floats(0, 1), st.floats(0, 1))
@@ -118,9 +103,11 @@ def test_gae_is_the_discounted_sum_of_an_episodes_errors(seed, gamma, gae_lambda
     for t, env in np.ndindex(8, 2):
         last = next((k for k in range(t, 8) if ended[k, env]), 7)
         expected[t, env] = sum((gamma * gae_lambda) ** (k - t) * errors[k, env] for k in range(t, last + 1))
-    np.testing.assert_allclose(
-        generalized_advantages(rewards, values, after, ended, gamma, gae_lambda), expected
+    rollout = SimpleNamespace(ended=ended.ravel(), by_step=lambda rows: rows.reshape(8, 2))
+    found = estimate_advantages(
+        rollout, rewards.ravel(), Values(values.ravel(), after.ravel()), gamma, gae_lambda
     )
+    np.testing.assert_allclose(found, expected.ravel())
 
 
 @given(st.integers(0, 2**31), st.integers(1, 19))
@@ -134,7 +121,7 @@ def test_running_moments_are_those_of_all_rows(seed, split):
 
 def test_rewards_are_centred_on_their_median_and_scaled_by_the_deviation_of_the_return():
     rewards, ended = np.array([[7.0], [5], [5], [9]]), np.array([[False], [True], [False], [False]])
-    scaled = RewardNormalizer(RewardUnits(), 1)(rewards, ended, ended, np.ones((4, 1), bool), 0.5)
+    scaled = RewardNormalizer(RewardUnits())(rewards, ended, ended, np.ones((4, 1), bool), 0.5)
     np.testing.assert_allclose(scaled[:, 0], np.array([0, -2, -2, 2]) / np.std([0, -2, -2, 1]), rtol=1e-6)
 
 
@@ -158,10 +145,9 @@ def test_the_stopwatch_shares_out_all_the_time(monkeypatch):
 )
 def test_the_layers_found_in_a_built_in_network_reproduce_its_gradient(options):
     options = {"rollout_steps": 3, "shared_trunk": True, "hidden_sizes": [4], **options}
-    runner, policy = runner_for(lambda: Recall((16, 16)), **options)
-    learner = Learner(policy, runner._settings, False, 0, {})
-    batch = Transitions.of(collect(runner), runner._settings, False)
-    observer = learner._actor.optimizer._observer
+    runner, _ = runner_for(lambda: Recall((16, 16)), **options)
+    batch = estimate(runner, collect(runner)).batch
+    observer = learner_for(runner).actor.minimizer.optimizer._observer
     observer._checks = True
     observer.check((batch,))
     assert not observer._survey.found.unseen

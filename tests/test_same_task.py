@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import toy_envs
 from gymnasium import spaces
-from test_runner import collect, runner_for
+from rollouts import collect, runner_for
 
 from acktr import ACKTR
 from acktr.common.factory import Customisation
@@ -112,7 +112,9 @@ def test_the_order_of_a_dicts_keys_does_not_matter():
         ACKTR.load("agent.zip", lambda: Signs("ba")),
         ACKTR(lambda: Signs("ba"), init_from="agent.zip"),
     ):
-        assert agent._task.open("serial", 1, np.random.SeedSequence(0)).reset().tolist() == [[1, 2]]
+        assert agent.state.require_task().open("serial", 1, np.random.SeedSequence(0)).reset().tolist() == [
+            [1, 2]
+        ]
 
 
 def test_only_the_present_projects_code_runs():

@@ -16,12 +16,12 @@ import toy_envs
 from acktr import ACKTR
 from acktr.algorithm.interface import UpdatePlan
 from acktr.algorithm.local import LocalTrainer
+from acktr.algorithm.setup import Setup
 from acktr.cli import main
 from acktr.cluster.exchange import Exchange, Mailbox
 from acktr.cluster.member import pages
 from acktr.cluster.project import needs_project
 from acktr.common.normalizers import Moments
-from acktr.common.stopwatch import Stopwatch
 from acktr.curvature.teamwork import team_mean
 from acktr.errors import InputError, TrainingError
 from acktr.runtime.team import Team
@@ -101,16 +101,17 @@ def test_factors_travel_only_to_be_decomposed_and_observations_never():
         "stats_interval": 1,
     }
     agent, team = ACKTR("CartPole-v1", **settings, decompose_every=4), Mirror()
-    trainer, team.decompositions = LocalTrainer(agent._policy, agent._task, agent.settings, {}, team), 6
+    setup, team.decompositions = Setup(agent.state.policy, agent.settings, team=team), 6
+    trainer = LocalTrainer(setup, agent.state.require_task(), {})
     trainer.start("serial", 0)
     numbers, decomposed = [], {}
     for update in range(1, 9):
         team.sent.clear()
-        trainer.update(UpdatePlan(0, update - 1, 0.01, 1.0, 0.99, 0), Stopwatch(), contextlib.nullcontext)
+        trainer.update(UpdatePlan(0, update - 1, 0.01, 1.0, 0.99), contextlib.nullcontext)
         numbers.append(max(np.size(leaf) for leaf in tf.nest.flatten(team.sent)))
         if own := [sent for sent in team.sent if isinstance(sent, dict)]:
             decomposed[update] = sum(map(len, own))
-    weights = sum(variable.shape.num_elements() for variable in agent._policy.variables.values())
+    weights = sum(variable.shape.num_elements() for variable in agent.state.policy.variables.values())
     factors = sum(size**2 for size in (5, 40, 41, 2, 41, 1))
     assert decomposed == {1: 3, 2: 3, 4: 3, 8: 3}  # half of the six
     assert numbers == [factors if update in decomposed else weights for update in range(1, 9)]
@@ -129,7 +130,7 @@ def test_factors_travel_only_to_be_decomposed_and_observations_never():
 )
 def test_the_project_is_uploaded_only_for_the_users_own_code(env, settings, needed):
     agent = ACKTR(env, **settings)
-    assert needs_project(agent._task, agent.settings) == needed
+    assert needs_project(agent.state.require_task(), agent.settings) == needed
 
 
 def test_workers_that_cannot_work_are_refused(elsewhere, capsys):

@@ -8,12 +8,12 @@ import toy_envs
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_runner import collect, runner_for
+from rollouts import collect, learner_for, runner_for
 
 from acktr import ACKTR
+from acktr.algorithm.advantages import discounted_sums
 from acktr.common.normalizers import RunningMoments, with_steady_constants
 from acktr.common.observations import Observations
-from acktr.common.returns import generalized_advantages
 from acktr.common.rewards import Lifetimes, RewardNormalizer, RewardUnits
 from acktr.common.widening import too_narrow
 from acktr.errors import CurvatureWarning
@@ -86,7 +86,7 @@ def test_training_gives_the_same_policy_in_any_units(plain, seed):
 def test_normalised_rewards_do_not_depend_on_their_units(scale, offset, seed):
     rewards = np.random.default_rng(seed).normal(size=(3, 8, 2))
     ended, valid = np.zeros((8, 2), bool), np.ones((8, 2), bool)
-    plain, other = RewardNormalizer(RewardUnits(), 2), RewardNormalizer(RewardUnits(), 2)
+    plain, other = RewardNormalizer(RewardUnits()), RewardNormalizer(RewardUnits())
     for batch in rewards:
         expected = plain(batch, ended, ended, valid, 0.99)
         np.testing.assert_allclose(
@@ -97,7 +97,7 @@ def test_normalised_rewards_do_not_depend_on_their_units(scale, offset, seed):
 def test_rare_large_rewards_stay_apart():
     rewards, ended = np.zeros((2, 1000, 2))
     rewards[-1], ended[-1] = [100, 70], 1
-    scaled = RewardNormalizer(RewardUnits(), 2)(rewards, ended > 0, ended > 0, ended >= 0, 0.99)
+    scaled = RewardNormalizer(RewardUnits())(rewards, ended > 0, ended > 0, ended >= 0, 0.99)
     assert scaled[-1, 1] > 10
     assert scaled[-1, 0] / scaled[-1, 1] == pytest.approx(100 / 70)
 
@@ -110,9 +110,8 @@ def test_where_lifetimes_vary_centring_changes_no_advantage(gamma, shortest, off
     shift = offset * min(shortest, 1 / max(1 - gamma, 1e-9))
 
     def advantages(rewards, shift):
-        return generalized_advantages(
-            rewards, values - shift, (after - shift) * ~terminal, terminal, gamma, 0.9
-        )
+        errors = rewards + gamma * (after - shift) * ~terminal - (values - shift)
+        return discounted_sums(errors, terminal, gamma * 0.9)
 
     centred = units.centred(rewards, terminal, gamma)
     np.testing.assert_allclose(advantages(centred, shift), advantages(rewards, 0), atol=1e-6)
@@ -125,7 +124,8 @@ def test_where_lifetimes_vary_centring_changes_no_advantage(gamma, shortest, off
 def test_a_reward_for_staying_alive_is_kept_only_where_lifetimes_vary(lengths, truncate, vary):
     envs = gym.vector.SyncVectorEnv([lambda n=n: toy_envs.Counter(n, truncate) for n in lengths])
     runner, _ = runner_for(envs, count=2, rollout_steps=8)
-    assert set(collect(runner).rewards) == {3 if vary else 0}
+    _, earned = learner_for(runner).scale_rewards(collect(runner), 0.99)
+    assert set(earned) == {3 if vary else 0}
 
 
 @given(SCALES, OFFSETS)
@@ -155,7 +155,7 @@ def test_a_constant_that_is_only_sometimes_rounded_is_constant_but_a_fine_signal
 
 def test_the_first_rollout_is_counted_once():
     agent = ACKTR(toy_envs.Counter, num_envs=2, rollout_steps=4).learn(16)
-    assert agent._policy.moments["observation"].count == 16
+    assert agent.state.policy.preprocessor.moments["observation"].count == 16
 
 
 class Aim(gym.Env):

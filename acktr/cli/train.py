@@ -182,13 +182,13 @@ def _resumed(out: Path, env: str | None, other_env: str | None, flags: dict[str,
     adjustable = ADJUSTABLE | ({"env_kwargs", "wrappers"} if other_env else set())
     adjusted = {name: asked.pop(name) for name in adjustable & set(asked)}
     agent = ACKTR.load(out, other_env, network, **adjusted)
-    stored_env = agent._home and agent._home.written.get("env")
+    stored_env = agent.state.home and agent.state.home.written.get("env")
     if env and not (stored_env or other_env):
         agent = ACKTR.load(out, env, network, **adjusted)
     elif env and stored_env and env != stored_env and other_env != stored_env:
         raise InputError(f"{out} holds a run on {stored_env}, not {env}. {remedy_for('env')}")
-    began = agent._stored.preset  # its values may have been retuned since, so names are compared
-    if preset and began and began != preset_for(agent._require_task(), preset):
+    began = agent.state.origin.preset  # its values may have been retuned since, so names are compared
+    if preset and began and began != preset_for(agent.state.require_task(), preset):
         raise InputError(f"The run in {out} has preset {began}, not {preset}. {remedy_for('preset')}")
     for name, value in asked.items():
         if value != (kept := getattr(agent.settings, name)):
@@ -199,6 +199,7 @@ def _resumed(out: Path, env: str | None, other_env: str | None, flags: dict[str,
 def _started(env: str, init_from: Path | None, written: Mapping[str, Any], flags: Mapping[str, Any]) -> ACKTR:
     """The flags override what is `written` in a config file, and that the preset."""
     from acktr.agent import ACKTR
+    from acktr.runs.state import RunState
 
     given = {**written, **flags}
     preset, is_a_runs = given.pop("preset", None), is_complete(written)
@@ -209,7 +210,7 @@ def _started(env: str, init_from: Path | None, written: Mapping[str, Any], flags
     # A flag is taken as it stands, whatever the file says of adapting it.
     given |= {k: 0 for k in unadapted(flags, {**PRESETS["continuous"], **written}) if k in written}
     chosen = [name for name in given if name in flags or not (is_a_runs or given[name] != written[name])]
-    return ACKTR._of_recipe(env, preset, init_from, given, chosen)
+    return ACKTR.from_state(RunState.begin(env, preset, init_from, given, chosen))
 
 
 def _conclude(agent: ACKTR, out: Path, profile: bool, ray_address: str | None) -> None:

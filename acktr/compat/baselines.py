@@ -153,7 +153,9 @@ class Model:
         behaviour = policy.behaviour()
         outputs, values, following, *_ = behaviour.forward(inputs, state)
         masks = masks_for(policy, action_mask, len(outputs))
-        actions = behaviour.choose(outputs, behaviour.noise(self.agent.state.prediction_rng, len(outputs)), masks)
+        actions = behaviour.choose(
+            outputs, behaviour.noise(self.agent.state.prediction_rng, len(outputs)), masks
+        )
         surprise = -policy.distribution(outputs, masks).log_prob(actions).numpy()
         return behaviour.decode(actions), values, following if policy.state_size else None, surprise
 

@@ -26,7 +26,7 @@ class StepSettings(NamedTuple):
             optimizer=settings.optimizer,
             learning_rate=settings.learning_rate,
             max_kl=settings.max_kl,
-            # A factor that keeps only its diagonal predicts far too low a KL, so the bound needs the real one.
+            # A factor that keeps only its diagonal predicts far too low a KL, so the real one is needed.
             measure_kl=settings.measure_kl or largest_factor > settings.max_factor_size,
             momentum=settings.momentum,
             damping=settings.damping,
