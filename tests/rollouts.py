@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from acktr.algorithm.advantages import estimate_advantages
+from acktr.algorithm.interface import UpdatePlan
 from acktr.algorithm.on_policy import OnPolicyLearner
 from acktr.algorithm.setup import Setup
 from acktr.algorithm.transitions import Transitions
@@ -57,3 +58,12 @@ def estimate(runner, rollout):
     return Estimate(
         returns, advantages, Transitions.of(rollout, returns, settings).with_advantages(advantages)
     )
+
+
+def counter_rollout(env, **overrides):
+    """Seven steps, under a critic whose value is 100 + 10 · the step count, and the update's report."""
+    runner, policy = runner_for(env, **{**PLAIN, "rollout_steps": 7, "critic_hidden_sizes": (), **overrides})
+    policy.networks.value_head.kernel.assign([[10.0]])
+    policy.networks.value_head.bias.assign([100.0])
+    rollout = collect(runner)
+    return rollout, learner_for(runner, rollout).update(rollout, UpdatePlan(0, 0, 0.01, 1, gamma=0.5))

@@ -87,8 +87,8 @@ def gyms(factory):
 
 @pytest.mark.parametrize("make", [lambda factory: VecEnv(factory, 1), SuperSuits, gyms])
 def test_a_time_limit_bootstraps_from_the_true_last_observation(make):
-    rollout = counter_rollout(make(lambda: toy_envs.Counter(truncate=True)))
-    np.testing.assert_allclose(rollout.returns[:6], TRUNCATED * 2)
+    _, report = counter_rollout(make(lambda: toy_envs.Counter(truncate=True)))
+    np.testing.assert_allclose(report.returns[:6], TRUNCATED * 2)
 
 
 def test_a_vec_env_gets_the_seed_and_its_masks_hold():
@@ -116,7 +116,7 @@ def test_a_vec_envs_episodes_are_staggered():
 def test_a_last_observation_is_needed_only_at_a_time_limit():
     def rollout(truncate):
         envs = toy_envs.vector_of([lambda: toy_envs.Counter(3, truncate)], gym.vector.AutoresetMode.SAME_STEP)
-        return counter_rollout(WithoutLastObservations(envs))
+        return counter_rollout(WithoutLastObservations(envs))[1]
 
     np.testing.assert_allclose(rollout(False).returns[:3], [5.25, 4.5, 3])
     with pytest.raises(EnvironmentFault, match=r"put that in info\['final_obs'\]"):

@@ -23,14 +23,15 @@ pytestmark = pytest.mark.usefixtures("elsewhere")
 
 
 def test_a_batch_of_whole_episodes_ends_with_one_unless_that_takes_too_long():
-    assert len(counter_rollout(toy_envs.Counter, whole_episodes=True).returns) == 9
-    assert len(counter_rollout(lambda: toy_envs.Counter(-1), whole_episodes=True).returns) == 14
+    assert len(counter_rollout(toy_envs.Counter, whole_episodes=True)[1].returns) == 9
+    assert len(counter_rollout(lambda: toy_envs.Counter(-1), whole_episodes=True)[1].returns) == 14
 
 
 def test_the_critic_may_learn_plain_returns_while_the_advantages_are_gaes():
-    rollout = counter_rollout(toy_envs.Counter, gae_lambda=0, critic_targets="returns")
-    np.testing.assert_allclose(returns[:3], [5.25, 4.5, 3])
-    np.testing.assert_allclose(rollout.advantages[:3], [3 + 55 - 100, 3 + 60 - 110, 3 - 120])
+    options = {"gae_lambda": 0, "critic_targets": "returns", "rollout_steps": 3, "usual_kl_share": 0.5}
+    _, report = counter_rollout(toy_envs.Counter, **options)
+    np.testing.assert_allclose(report.returns, [5.25, 4.5, 3])
+    assert report.advantage_variance == pytest.approx(np.var([3 + 55 - 100, 3 + 60 - 110, 3 - 120]))
 
 
 def test_the_papers_inputs_are_the_previous_observation_the_policy_and_the_time():
@@ -39,12 +40,12 @@ def test_the_papers_inputs_are_the_previous_observation_the_policy_and_the_time(
 
     runner, policy = runner_for(Continuous, **PLAIN, paper_inputs=True, rollout_steps=4, policy_gain=1)
     rollouts = [collect(runner) for _ in range(2)]
-    now, before, extra = map(np.concatenate, zip(*(rollout.inputs for rollout in rollouts), strict=True))
+    now, before, extra = map(np.concatenate, zip(*(r.inputs + r.context for r in rollouts), strict=True))
     assert (now.ravel().tolist(), before.ravel().tolist()) == (
         [0, 1, 2, 0, 1, 2, 0, 1],
         [0, 0, 1, 0, 0, 1, 0, 0],
     )
-    means, values = policy.heads([now, before, extra], None)
+    means, values = policy.networks.outputs_and_values([now, before, extra], None)
     np.testing.assert_allclose(extra, np.c_[means, np.full(8, np.exp(-0.8)), now / 10, np.ones(8)], atol=1e-6)
     np.testing.assert_allclose(values[:, 0], np.concatenate([r.values for r in rollouts]), atol=1e-6)
 

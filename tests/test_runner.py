@@ -8,26 +8,16 @@ import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
-from rollouts import PLAIN, collect, estimate, learner_for, runner_for
+from rollouts import PLAIN, collect, counter_rollout, estimate, learner_for, runner_for
 from toy_envs import Counter, Recall, vector_of
 
 from acktr.algorithm.advantages import Values, estimate_advantages
-from acktr.algorithm.interface import UpdatePlan
 from acktr.common import stopwatch
 from acktr.common.normalizers import RunningMoments
 from acktr.common.rewards import RewardNormalizer, RewardUnits
 from acktr.common.stopwatch import Stopwatch
 from acktr.config.settings import NETWORKS
 from acktr.nets.trunks import History
-
-
-def counter_rollout(env, **overrides):
-    """Seven steps, under a critic whose value is 100 + 10 · the step count, and the update's report."""
-    runner, policy = runner_for(env, **{**PLAIN, "rollout_steps": 7, "critic_hidden_sizes": (), **overrides})
-    policy.networks.value_head.kernel.assign([[10.0]])
-    policy.networks.value_head.bias.assign([100.0])
-    rollout = collect(runner)
-    return rollout, learner_for(runner, rollout).update(rollout, UpdatePlan(0, 0, 0.01, 1, gamma=0.5))
 
 
 def test_a_termination_ends_the_return():
