@@ -153,6 +153,7 @@ def test_the_actor_can_learn_from_the_critic_after_its_fit(options):
     unfitted = policy.behaviour().forward(rollout.inputs, rollout.states).values
     np.testing.assert_allclose(unfitted, rollout.values, atol=1e-5)
     report = learner.update(rollout, UpdatePlan(0, 0, 1e-9, 10, 0.99))
+    # An episode is one step, so an advantage is the critic's error.
     errors = batch.returns - policy.networks.values(batch.inputs, batch.history)[..., 0]
     assert report.advantage_variance == pytest.approx(np.var(errors), rel=1e-3)
     assert report.advantage_variance != pytest.approx(first.advantages.var(), rel=0.02)

@@ -17,16 +17,18 @@ from acktr.runs.snapshot import Snapshot
 
 pytestmark = [pytest.mark.usefixtures("elsewhere"), pytest.mark.filterwarnings("ignore:.*only its diagonal")]
 RUNS = pytest.mark.parametrize("name", ["run", "unbounded", "images"])
+FORMATS = pytest.mark.parametrize("stored", sorted(FORMAT_1.parent.iterdir()), ids=lambda path: path.name)
 
 
 @RUNS
-def test_a_run_of_format_1_acts_as_it_did_and_is_saved_whole(name):
+@FORMATS
+def test_a_stored_run_acts_as_it_did_and_is_saved_whole(stored, name):
     expected, [checkpoint] = (
-        json.loads((FORMAT_1 / "actions.json").read_text())[name],
-        (FORMAT_1 / name).glob("*/*.zip"),
+        json.loads((stored / "actions.json").read_text())[name],
+        (stored / name).glob("*/*.zip"),
     )
-    ACKTR.load(FORMAT_1 / name).save("again.zip")
-    for path in (FORMAT_1 / name, FORMAT_1 / name / "best.zip", "again.zip")[:: 1 if name == "run" else 2]:
+    ACKTR.load(stored / name).save("again.zip")
+    for path in (stored / name, stored / name / "best.zip", "again.zip")[:: 1 if name == "run" else 2]:
         actor = ACKTR.load(path).actor()
         np.testing.assert_allclose(list(map(actor, expected["observations"])), expected["actions"], atol=1e-5)
     saved = Snapshot.read(Path("again.zip"))
@@ -37,11 +39,12 @@ def test_a_run_of_format_1_acts_as_it_did_and_is_saved_whole(name):
 
 
 @RUNS
-def test_a_run_of_format_1_resumes_with_its_logs_whole(name):
-    shutil.copytree(FORMAT_1 / name, "run")
+@FORMATS
+def test_a_stored_run_resumes_with_its_logs_whole(stored, name):
+    shutil.copytree(stored / name, "run")
     assert main(["train", "--resume", "run", "--steps", "1500"]) == 0
     for log in ("progress.csv", "monitor.csv"):
-        assert Path("run", log).read_text().startswith((FORMAT_1 / name / log).read_text())
+        assert Path("run", log).read_text().startswith((stored / name / log).read_text())
     updates = column("run", "nupdates")
     assert updates.tolist() == [*range(1, len(updates) + 1)]
     assert column("run", "total_timesteps")[-1] >= 1500 and not column("run", "skipped_updates").any()
@@ -49,16 +52,17 @@ def test_a_run_of_format_1_resumes_with_its_logs_whole(name):
 
 
 @pytest.mark.parametrize("name", ["run", "images"])
-def test_a_config_file_of_format_1_gives_its_runs_settings(name, monkeypatch):
+@FORMATS
+def test_a_stored_config_file_gives_its_runs_settings(stored, name, monkeypatch):
     seen = []
     monkeypatch.setattr(ACKTR, "learn", lambda self, *_, **__: seen.append(self.settings))
-    assert main(["train", "--config", str(FORMAT_1 / name / "config.toml"), "--seed", "3"]) == 0
-    assert seen == [dataclasses.replace(ACKTR.load(FORMAT_1 / name).settings, seed=3)]
-    written = tomllib.loads((FORMAT_1 / name / "config.toml").read_text())
+    assert main(["train", "--config", str(stored / name / "config.toml"), "--seed", "3"]) == 0
+    assert seen == [dataclasses.replace(ACKTR.load(stored / name).settings, seed=3)]
+    written = tomllib.loads((stored / name / "config.toml").read_text())
     assert all(
         json.dumps(getattr(seen[0], k)) == json.dumps(v)
         for k, v in written.items()
-        if k not in ("env", "seed")
+        if k not in ("env", "seed", "preset", "acktr_format")
     )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -30,6 +31,8 @@ def require_screen_or_encoder(video: Path | None) -> None:
         raise InputError("There is no display to open a window on. Record instead, with --video FILE.mp4.")
     if video:
         videos.require_writable(user_path(video))
+    if mujoco.is_headless():
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # else pygame prints errors as it seeks a screen
     mujoco.choose_opengl()
 
 
