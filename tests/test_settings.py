@@ -15,7 +15,7 @@ from acktr.cli.setting_flags import flag_of
 from acktr.config.descriptions import meaning_of
 from acktr.config.files import read_config
 from acktr.config.fitting import with_architecture
-from acktr.config.metadata import Group, Limits, Need, Scope
+from acktr.config.metadata import Limits, Need, Scope, SettingGroup
 from acktr.config.presets import PRESETS, resolve_preset
 from acktr.config.reference import reference_page
 from acktr.config.settings import ABOUT, ADJUSTABLE, ARCHITECTURE, FIELDS, Settings
@@ -108,19 +108,19 @@ def test_a_setting_has_a_whole_sentence_that_names_only_real_settings(name):
     assert sentence.split()[0] not in ("It", "Its", "They", "Their", "Those", "Of")
     assert [about.sentence for about in ABOUT.values()].count(sentence) == 1
     assert re.fullmatch(r"([A-Z`].*\.)?", ABOUT[name].details)
-    values = {"paper_cnn", "cnn_small", "impala_cnn", "torch_rmsprop", "curvature_prop"}
-    assert set(re.findall(r"\b[a-z]+(?:_[a-z]+)+\b", meaning_of(name))) <= {*FIELDS, *values, "init_from"}
+    others = {"paper_cnn", "cnn_small", "impala_cnn", "torch_rmsprop", "curvature_prop", "action_mask"}
+    assert set(re.findall(r"\b[a-z]+(?:_[a-z]+)+\b", meaning_of(name))) <= {*FIELDS, *others, "init_from"}
 
 
 def test_every_group_and_need_is_in_use():
-    assert {about.group for about in ABOUT.values()} == set(Group)
+    assert {about.group for about in ABOUT.values()} == set(SettingGroup)
     assert {need for about in ABOUT.values() for need in about.needs} == set(Need)
 
 
 def test_every_flag_works_whether_the_help_shows_it_or_not(monkeypatch):
     seen = []
     monkeypatch.setattr(ACKTR, "learn", lambda self, *_, **__: seen.append(self.settings))
-    arguments, wanted = [], resolve_preset("paper-mujoco", {"wrappers": ["ClipAction"]})
+    arguments, wanted = [], resolve_preset("paper-mujoco", {"wrappers": ["TimeLimit(50)"]})
     wanted = dataclasses.replace(wanted, env_kwargs={"g": 9})
     for name, value in dataclasses.asdict(wanted).items():
         if isinstance(value, bool):

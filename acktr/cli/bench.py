@@ -8,7 +8,7 @@ from typing import Any
 from acktr.bench.suites import DEFAULT, FIRST_SEED, SEEDS, SUITES
 from acktr.cli.flags import KeysAndValues, Parser, Subcommands, add_command, count
 from acktr.cli.setting_flags import FULL_LEGEND, flag_of, full_help, syntax_of
-from acktr.config.metadata import Group
+from acktr.config.metadata import SettingGroup
 from acktr.config.presets import PRESETS
 from acktr.config.settings import ABOUT, FIELDS
 from acktr.errors import InputError
@@ -31,7 +31,7 @@ def add_bench_command(commands: Subcommands, shows_all: bool) -> None:
     parser.add_argument("--help-all", action="help", help="show it with all the settings")
     _add_run_flags(parser)
     _add_report_flags(parser)
-    groups = {group: parser.add_argument_group(group.value) for group in Group}
+    groups = {group: parser.add_argument_group(group.value) for group in SettingGroup}
     for name, about in ABOUT.items():
         if name != "seed":
             flags, syntax = _taking_several_values(name)

@@ -20,8 +20,9 @@ def add_eval_command(commands: Subcommands) -> None:
     flags.add_argument(
         "--backend",
         help=f"Choose what steps the environments: {without_markup(range_of('backend'))}. [auto]",
-        **syntax_of("backend") | {"default": "auto"},
+        **syntax_of("backend"),
     )
+    parser.set_defaults(backend="auto")
     flags.add_argument(
         "--json",
         action="store_true",

@@ -13,7 +13,7 @@ from acktr.cli.flags import Subcommands, add_command, number
 from acktr.cli.setting_flags import BRIEF_LEGEND, FULL_LEGEND, brief_help, flag_of, full_help, syntax_of
 from acktr.common.stopwatch import PHASES
 from acktr.config.files import is_complete, read_config
-from acktr.config.metadata import Group
+from acktr.config.metadata import SettingGroup
 from acktr.config.presets import PRESETS, unadapted
 from acktr.config.settings import ABOUT, ADJUSTABLE
 from acktr.config.values import checked_settings
@@ -35,8 +35,8 @@ def add_train_command(commands: Subcommands, shows_all: bool) -> None:
     parser.add_argument(
         "--help-all", action="help", help="show it with every flag, its range and its presets"
     )
-    groups = {group: parser.add_argument_group(group.value) for group in Group}
-    _add_run_flags(groups[Group.RUN], shows_all)
+    groups = {group: parser.add_argument_group(group.value) for group in SettingGroup}
+    _add_run_flags(groups[SettingGroup.RUN], shows_all)
     for name, about in ABOUT.items():
         text = full_help(name) if shows_all else brief_help(name)
         groups[about.group].add_argument(flag_of(name), help=text, **syntax_of(name))

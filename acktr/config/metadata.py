@@ -5,7 +5,7 @@ import enum
 from typing import Any, NamedTuple
 
 
-class Group(enum.Enum):
+class SettingGroup(enum.Enum):
     """The headings of the help and of the reference page, in their order."""
 
     RUN = "The run"
@@ -71,7 +71,7 @@ class About:
     """In its texts, as in those of `Need`, backticks mark code."""
 
     sentence: str  # what the setting does, for a reader who has seen no other
-    group: Group
+    group: SettingGroup
     details: str = ""  # further sentences, which the short help leaves out
     limits: Limits = Limits()  # noqa: RUF009 (it is immutable)
     scope: Scope = Scope.RUN
@@ -81,7 +81,7 @@ class About:
     is_common: bool = False  # whether the short help shows it
 
 
-def setting(default: Any, sentence: str, group: Group, **further: Any) -> Any:
+def setting(default: Any, sentence: str, group: SettingGroup, **further: Any) -> Any:
     """A field of `Settings`. The `further` keywords are those of `About`."""
     metadata = {"about": About(sentence, group, **further)}
     if isinstance(default, dict):

@@ -172,10 +172,6 @@ def resolve_preset(preset: str, values: Mapping[str, Any]) -> Settings:
 
 def unadapted(values: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
     """Turns off whatever would adapt a value that differs from the recipe's, unless it is among them."""
-    return {
-        adapter: 0
-        for adapter, about in ABOUT.items()
-        if about.adapts in values
-        and adapter not in values
-        and values[about.adapts] != recipe.get(about.adapts, FIELDS[about.adapts].default)
-    }
+    adapted = {about.adapts for about in ABOUT.values() if about.adapts}.intersection(values)
+    changed = {name for name in adapted if values[name] != recipe.get(name, FIELDS[name].default)}
+    return {name: 0 for name, about in ABOUT.items() if about.adapts in changed and name not in values}

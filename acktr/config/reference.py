@@ -3,7 +3,7 @@
 import sys
 
 from acktr.config.descriptions import default_of, meaning_of, preset_values_of, range_of
-from acktr.config.metadata import Group, Scope
+from acktr.config.metadata import Scope, SettingGroup
 from acktr.config.settings import ABOUT
 
 _INTRODUCTION = """\
@@ -42,7 +42,7 @@ _TABLE_HEAD = """\
 
 def reference_page() -> str:
     lines = [_INTRODUCTION, *(_row(scope.name.lower(), scope.value) for scope in Scope)]
-    for group in Group:
+    for group in SettingGroup:
         lines += ["", f"## {group.value}", "", _TABLE_HEAD]
         lines += [_row_of(name) for name, about in ABOUT.items() if about.group is group]
     return "\n".join(lines) + "\n"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from acktr.config.metadata import About, Group, Limits, Need, Scope, setting
+from acktr.config.metadata import About, Limits, Need, Scope, SettingGroup, setting
 
 Activation = Literal["tanh", "relu", "elu"]
 Optimizer = Literal["kfac", "rmsprop", "torch_rmsprop", "adam"]
@@ -21,7 +21,7 @@ class Settings:
     steps: int = setting(
         1_000_000,
         "Train for this many steps in all.",
-        Group.RUN,
+        SettingGroup.RUN,
         details="A step is one transition of one environment, which on Atari is four frames. The total is "
         "rounded up to whole rollouts.",
         limits=Limits(least=1),
@@ -31,7 +31,7 @@ class Settings:
     seed: int = setting(
         0,
         "Derive all randomness from this number.",
-        Group.RUN,
+        SettingGroup.RUN,
         details="On one machine, the same seed and settings give the same run, bit for bit.",
         limits=Limits(least=0, below=2**63),
         is_common=True,
@@ -39,7 +39,7 @@ class Settings:
     num_envs: int = setting(
         16,
         "Run this many environments at once.",
-        Group.ENVIRONMENT,
+        SettingGroup.ENVIRONMENT,
         details="Each update learns from a batch of `num_envs` times `rollout_steps` transitions.",
         limits=Limits(least=1, most=16_384),
         is_common=True,
@@ -47,27 +47,27 @@ class Settings:
     rollout_steps: int = setting(
         32,
         "Take this many steps in each environment between two updates.",
-        Group.ENVIRONMENT,
+        SettingGroup.ENVIRONMENT,
         limits=Limits(least=1, most=1_000_000),
         is_common=True,
     )
     whole_episodes: bool = setting(
         False,
         "Let each rollout go on until its episode ends, up to twice `rollout_steps`.",
-        Group.ENVIRONMENT,
+        SettingGroup.ENVIRONMENT,
         details="It is only for one environment and an MLP with no recurrent cell.",
     )
     stagger_episodes: bool = setting(
         False,
         "Cut each environment's first episode short at a different step, so that the environments do not "
         "all reach their time limit together.",
-        Group.ENVIRONMENT,
+        SettingGroup.ENVIRONMENT,
         needs=(Need.SEVERAL_ENVIRONMENTS,),
     )
     backend: Literal["auto", "envpool", "ale", "serial", "workers"] = setting(
         "auto",
         "Choose what steps the environments.",
-        Group.ENVIRONMENT,
+        SettingGroup.ENVIRONMENT,
         details="`envpool` (for MuJoCo) and `ale` (for Atari) use C++ threads, `serial` uses the training "
         "process, `workers` uses a process for each core, and `auto` picks one that suits the task.",
         scope=Scope.ADJUSTABLE,
@@ -75,7 +75,7 @@ class Settings:
     workers: int = setting(
         1,
         "Share the environments and the learning among this many processes, on Ray.",
-        Group.RUN,
+        SettingGroup.RUN,
         limits=Limits(least=1, most=4096),
         scope=Scope.ADJUSTABLE,
         is_common=True,
@@ -83,7 +83,7 @@ class Settings:
     device: Literal["auto", "cpu", "gpu"] = setting(
         "auto",
         "Run the networks on the `cpu` or the `gpu`.",
-        Group.RUN,
+        SettingGroup.RUN,
         details="`auto` takes a GPU if there is one, except for an MLP or on Ray.",
         scope=Scope.ADJUSTABLE,
         is_common=True,
@@ -92,14 +92,14 @@ class Settings:
     env_kwargs: dict[str, Any] = setting(
         {},
         "Make the environment with these arguments.",
-        Group.ENVIRONMENT,
+        SettingGroup.ENVIRONMENT,
         details="A resumed run may change them together with `--env`.",
         is_common=True,
     )
     wrappers: tuple[str, ...] = setting(
         (),
         "Wrap the environment in these, innermost first, as in `'module:Name(key=value)'`.",
-        Group.ENVIRONMENT,
+        SettingGroup.ENVIRONMENT,
         details="Gymnasium's own wrappers need no module, and the arguments are optional. A resumed run may "
         "change them together with `--env`.",
         is_common=True,
@@ -107,7 +107,7 @@ class Settings:
     frame_stack: int = setting(
         0,
         "Show the agent this many of the latest observations at once.",
-        Group.ENVIRONMENT,
+        SettingGroup.ENVIRONMENT,
         limits=Limits(least=0, most=64),
         scope=Scope.ARCHITECTURE,
         zero_means="4 on Atari, and 1 elsewhere",
@@ -117,12 +117,12 @@ class Settings:
         True,
         "Take only the actions that the environment allows, if it has a method `action_masks()` or reports "
         "`info['action_mask']`.",
-        Group.ENVIRONMENT,
+        SettingGroup.ENVIRONMENT,
     )
     env_timeout: float = setting(
         600.0,
         "Give up on a worker process that has not answered for this many seconds.",
-        Group.ENVIRONMENT,
+        SettingGroup.ENVIRONMENT,
         limits=Limits(above=0, most=1_000_000),
         scope=Scope.ADJUSTABLE,
     )
@@ -130,7 +130,7 @@ class Settings:
     gamma: float = setting(
         0.99,
         "Discount a reward by this factor for each step that it lies ahead.",
-        Group.OBJECTIVE,
+        SettingGroup.OBJECTIVE,
         limits=Limits(least=0, most=1),
         is_common=True,
     )
@@ -138,7 +138,7 @@ class Settings:
         0.0,
         "Raise the discount where rewards mostly cancel, until the horizon 1/(1 - `gamma`) is this number "
         "times the rewards' standard deviation over their mean.",
-        Group.OBJECTIVE,
+        SettingGroup.OBJECTIVE,
         details="It raises the horizon no further than 1,000 steps or the shortest recent episode.",
         limits=Limits(least=0),
         zero_means="that `gamma` stays as it is",
@@ -147,7 +147,7 @@ class Settings:
     gae_lambda: float = setting(
         0.95,
         "Estimate advantages with this lambda: lower trusts the critic more.",
-        Group.OBJECTIVE,
+        SettingGroup.OBJECTIVE,
         details="This is generalised advantage estimation (GAE). With 1, the advantages come from n-step "
         "returns.",
         limits=Limits(least=0, most=1),
@@ -156,14 +156,14 @@ class Settings:
     normalize_observations: bool = setting(
         True,
         "Standardise observations by their running mean and standard deviation.",
-        Group.INPUTS,
+        SettingGroup.INPUTS,
         details="Categories, and images that go to a CNN, are left as they are.",
         scope=Scope.ARCHITECTURE,
     )
     clip_observations: bool = setting(
         False,
         "Cut standardised observations off at 10 standard deviations.",
-        Group.INPUTS,
+        SettingGroup.INPUTS,
         details="Otherwise they grow as a logarithm beyond that.",
         scope=Scope.ARCHITECTURE,
         needs=(Need.NORMALIZED_OBSERVATIONS,),
@@ -171,41 +171,41 @@ class Settings:
     center_images: bool = setting(
         False,
         "Subtract the running mean image from each image before the CNN sees it.",
-        Group.INPUTS,
+        SettingGroup.INPUTS,
         scope=Scope.ARCHITECTURE,
         needs=(Need.BUILT_IN_CNN,),
     )
     normalize_rewards: bool = setting(
         True,
         "Normalise the rewards, so that learning does not depend on their scale or offset.",
-        Group.INPUTS,
+        SettingGroup.INPUTS,
         details="The logs still show the real returns.",
     )
     normalize_advantages: bool = setting(
         True,
         "Standardise the advantages of each batch to a mean of 0 and a standard deviation of 1.",
-        Group.OBJECTIVE,
+        SettingGroup.OBJECTIVE,
     )
     clip_rewards: bool = setting(
-        False, "Learn from the sign of each reward, and not from its size.", Group.INPUTS
+        False, "Learn from the sign of each reward, and not from its size.", SettingGroup.INPUTS
     )
     reward_scale: float = setting(
         1.0,
         "Multiply the rewards by this factor before they are normalised.",
-        Group.INPUTS,
+        SettingGroup.INPUTS,
         limits=Limits(above=0),
     )
     episodic_life: bool = setting(
         False,
         "Learn as if the episode ended at each lost life, although the game goes on.",
-        Group.INPUTS,
+        SettingGroup.INPUTS,
         needs=(Need.ATARI,),
     )
 
     network: str = setting(
         "mlp",
         "Use this network: `mlp`, `paper_cnn`, `cnn`, `cnn_small`, `impala_cnn` or your `module:function`.",
-        Group.NETWORK,
+        SettingGroup.NETWORK,
         details="It makes the first part of the trunk, which is all the layers before the output layer. "
         "Your own function builds it from Keras layers.",
         scope=Scope.ARCHITECTURE,
@@ -214,19 +214,19 @@ class Settings:
     shared_trunk: bool = setting(
         False,
         "Let the actor and the critic share all layers but their last, and train both with one optimizer.",
-        Group.NETWORK,
+        SettingGroup.NETWORK,
         scope=Scope.ARCHITECTURE,
     )
     joint_update: bool = setting(
         False,
         "Train the actor and the critic with one optimizer in one trust region, even if they share no "
         "layers.",
-        Group.CRITIC,
+        SettingGroup.CRITIC,
     )
     hidden_sizes: tuple[int, ...] = setting(
         (64, 64),
         "Give the actor dense hidden layers of these widths.",
-        Group.NETWORK,
+        SettingGroup.NETWORK,
         details="A shared trunk has them too. Each `network` has its own default: 512 for `paper_cnn` and "
         "`cnn`, 128 for `cnn_small`, 256 for `impala_cnn`, and no layer for your own function.",
         limits=Limits(least=1, most=16_384),
@@ -236,7 +236,7 @@ class Settings:
     activation: Activation = setting(
         "tanh",
         "Apply this function after each hidden layer of the actor or the shared trunk.",
-        Group.NETWORK,
+        SettingGroup.NETWORK,
         details="With any `network` but `mlp`, the default is `relu`.",
         scope=Scope.ARCHITECTURE,
         needs=(Need.HIDDEN_LAYERS,),
@@ -244,7 +244,7 @@ class Settings:
     conv_leak: float = setting(
         0.0,
         "Give the ReLU after each convolution this slope below zero.",
-        Group.NETWORK,
+        SettingGroup.NETWORK,
         limits=Limits(least=0, below=1),
         scope=Scope.ARCHITECTURE,
         needs=(Need.BUILT_IN_CNN, Need.PLAIN_CNN),
@@ -252,7 +252,7 @@ class Settings:
     max_image_features: int = setting(
         0,
         "Average neighbouring places of the last convolution until it gives at most this many features.",
-        Group.NETWORK,
+        SettingGroup.NETWORK,
         details="This keeps the next layer's curvature factor small enough for large images.",
         limits=Limits(least=0),
         scope=Scope.ARCHITECTURE,
@@ -262,7 +262,7 @@ class Settings:
     recurrent: Literal["none", "lstm", "gru"] = setting(
         "none",
         "Add memory with an `lstm` or `gru` cell.",
-        Group.NETWORK,
+        SettingGroup.NETWORK,
         details="The cell comes after the hidden layers.",
         scope=Scope.ARCHITECTURE,
         is_common=True,
@@ -270,7 +270,7 @@ class Settings:
     recurrent_size: int = setting(
         32,
         "Give the recurrent cell this many units.",
-        Group.NETWORK,
+        SettingGroup.NETWORK,
         limits=Limits(least=1, most=1024),
         scope=Scope.ARCHITECTURE,
         needs=(Need.RECURRENT_CELL,),
@@ -278,7 +278,7 @@ class Settings:
     paper_inputs: bool = setting(
         False,
         "Give the networks the further inputs of the ACKTR authors' MuJoCo code.",
-        Group.NETWORK,
+        SettingGroup.NETWORK,
         details="Both see the previous observation, and the critic also sees the policy's outputs and the "
         "episode's step count. It is only for separate MLPs with no recurrent cell.",
         scope=Scope.ARCHITECTURE,
@@ -286,13 +286,13 @@ class Settings:
     initialization: Literal["orthogonal", "unit_columns"] = setting(
         "orthogonal",
         "Start each layer's weights as a random orthogonal matrix, or as random columns of equal length.",
-        Group.NETWORK,
+        SettingGroup.NETWORK,
         needs=(Need.NEW_WEIGHTS,),
     )
     policy_gain: float = setting(
         0.01,
         "Multiply the initial weights of the policy's output layer by this factor.",
-        Group.NETWORK,
+        SettingGroup.NETWORK,
         details="A small factor makes the first policy act alike in all states.",
         limits=Limits(above=0),
         needs=(Need.NEW_WEIGHTS,),
@@ -300,7 +300,7 @@ class Settings:
     initial_log_std: float = setting(
         -0.8,
         "Start the noise of continuous actions at this log standard deviation.",
-        Group.OBJECTIVE,
+        SettingGroup.OBJECTIVE,
         details="It is in units in which an action's range is -1 to 1.",
         limits=Limits(least=LOG_STD_LIMITS[0], most=LOG_STD_LIMITS[1]),
         needs=(Need.NEW_WEIGHTS, Need.CONTINUOUS_ACTIONS),
@@ -308,7 +308,7 @@ class Settings:
     min_log_std: float = setting(
         LOG_STD_LIMITS[0],
         "Keep the log standard deviation of the actions' noise from falling below this value.",
-        Group.OBJECTIVE,
+        SettingGroup.OBJECTIVE,
         details="If `initial_log_std` is lower, that is the floor.",
         limits=Limits(least=LOG_STD_LIMITS[0], most=LOG_STD_LIMITS[1]),
         needs=(Need.CONTINUOUS_ACTIONS, Need.BOUNDED_ACTIONS),
@@ -317,14 +317,14 @@ class Settings:
     optimizer: Optimizer = setting(
         "kfac",
         "Train the actor with this optimizer, and in a joint update the critic too.",
-        Group.ACTOR,
+        SettingGroup.ACTOR,
         details="`kfac` is ACKTR, and the others make it A2C. `rmsprop` is TensorFlow's variant, and "
         "`torch_rmsprop` is PyTorch's.",
     )
     max_kl: float = setting(
         0.03,
         "Set the step size: an update may change the policy by this KL divergence.",
-        Group.ACTOR,
+        SettingGroup.ACTOR,
         details="This is the bound at the start. It then falls linearly, as `max_kl_floor` and "
         "`max_kl_steps` say.",
         limits=Limits(above=0),
@@ -334,7 +334,7 @@ class Settings:
     max_kl_floor: float = setting(
         0.05,
         "Let the KL bound fall no lower than this share of its first value.",
-        Group.ACTOR,
+        SettingGroup.ACTOR,
         details="With 1, the bound is constant.",
         limits=Limits(above=0, most=1),
         needs=(Need.KFAC_ACTOR,),
@@ -342,7 +342,7 @@ class Settings:
     max_kl_steps: int = setting(
         0,
         "Let the KL bound fall as fast as in a run of this many steps, if the run is longer.",
-        Group.ACTOR,
+        SettingGroup.ACTOR,
         limits=Limits(least=0),
         zero_means="that it falls over the whole run",
         needs=(Need.KFAC_ACTOR,),
@@ -350,7 +350,7 @@ class Settings:
     max_kl_per_action: float = setting(
         0.0,
         "Start the KL bound no higher than this value times the number of continuous actions.",
-        Group.ACTOR,
+        SettingGroup.ACTOR,
         details="A run of under a million steps is allowed more.",
         limits=Limits(least=0),
         zero_means="no such limit",
@@ -361,7 +361,7 @@ class Settings:
         0.0,
         "Give a batch this share of the KL bound if its advantages vary as much as usual, and more or less "
         "in proportion to their variance.",
-        Group.ACTOR,
+        SettingGroup.ACTOR,
         limits=Limits(least=0, most=1),
         zero_means="that every batch gets the whole bound",
         adapts="max_kl",
@@ -370,14 +370,14 @@ class Settings:
     measure_kl: bool = setting(
         True,
         "Measure the real KL divergence of each update, and rescale the step to hold the bound.",
-        Group.ACTOR,
+        SettingGroup.ACTOR,
         details="Otherwise the bound holds only for the KL that the curvature predicts.",
         needs=(Need.KFAC_ACTOR,),
     )
     learning_rate: float = setting(
         10.0,
         "Limit the actor's step to this multiple of the natural gradient.",
-        Group.ACTOR,
+        SettingGroup.ACTOR,
         details="The KL bound usually shortens the step further, so try `max_kl` first.",
         limits=Limits(above=0),
         needs=(Need.KFAC_RATE,),
@@ -385,42 +385,42 @@ class Settings:
     learning_rate_schedule: RateSchedule = setting(
         "constant",
         "Lower the actor's learning rate during the run by this schedule.",
-        Group.ACTOR,
+        SettingGroup.ACTOR,
         details="`linear` falls to zero. The other names are those of OpenAI baselines.",
     )
     target_kl: float = setting(
         0.0,
         "Raise or lower the actor's learning rate after each update, to keep the KL divergence within a "
         "factor of 2 of this value.",
-        Group.ACTOR,
+        SettingGroup.ACTOR,
         limits=Limits(least=0),
         zero_means="that the rate is not adapted",
     )
     momentum: float = setting(
         0.0,
         "Carry this share of the actor's previous step over into its next one.",
-        Group.ACTOR,
+        SettingGroup.ACTOR,
         limits=Limits(least=0, below=1),
         needs=(Need.KFAC_ACTOR,),
     )
     conv_rate: float = setting(
         1.0,
         "Multiply the step of the actor's convolutions by this factor, relative to its other layers.",
-        Group.ACTOR,
+        SettingGroup.ACTOR,
         limits=Limits(above=0),
         needs=(Need.BUILT_IN_CNN,),
     )
     head_rate: float = setting(
         1.0,
         "Multiply the step of the policy's output layer by this factor, relative to the other layers.",
-        Group.ACTOR,
+        SettingGroup.ACTOR,
         details="In a joint update, it applies to the critic's output layer too.",
         limits=Limits(above=0),
     )
     log_std_rate: float = setting(
         0.3,
         "Multiply the step of the action noise's log standard deviation by this factor.",
-        Group.OBJECTIVE,
+        SettingGroup.OBJECTIVE,
         details="A factor below 1 makes exploration last longer.",
         limits=Limits(least=0),
         needs=(Need.CONTINUOUS_ACTIONS,),
@@ -429,28 +429,28 @@ class Settings:
         True,
         "Use the true Fisher information, which is 2, as the curvature of the action noise's log standard "
         "deviation.",
-        Group.CURVATURE,
+        SettingGroup.CURVATURE,
         details="Otherwise it is 2/(N std^2) for a batch of N, as in the ACKTR authors' code.",
         needs=(Need.KFAC_ACTOR, Need.CONTINUOUS_ACTIONS),
     )
     entropy_coef: float = setting(
         0.0,
         "Reward the policy's entropy with this weight, so that it explores more.",
-        Group.OBJECTIVE,
+        SettingGroup.OBJECTIVE,
         limits=Limits(least=0),
         is_common=True,
     )
     overshoot_coef: float = setting(
         0.0,
         "Penalise the squared distance of a mean action beyond its bounds with this weight.",
-        Group.OBJECTIVE,
+        SettingGroup.OBJECTIVE,
         limits=Limits(least=0),
         needs=(Need.CONTINUOUS_ACTIONS,),
     )
     value_coef: float = setting(
         0.25,
         "Give the critic's squared error this weight in the loss of a joint update.",
-        Group.CRITIC,
+        SettingGroup.CRITIC,
         limits=Limits(above=0),
         needs=(Need.JOINT_UPDATE,),
     )
@@ -458,7 +458,7 @@ class Settings:
         0.5,
         "Treat the critic's value as a Gaussian with this standard deviation in the trust region of a joint "
         "update.",
-        Group.CRITIC,
+        SettingGroup.CRITIC,
         details="A larger one lets the value change more in each step.",
         limits=Limits(above=0),
         needs=(Need.JOINT_UPDATE, Need.KFAC_ACTOR),
@@ -466,21 +466,21 @@ class Settings:
     cold_steps: int = setting(
         0,
         "Begin with this many steps of SGD with momentum, while K-FAC gathers its first statistics.",
-        Group.FIRST_ORDER,
+        SettingGroup.FIRST_ORDER,
         limits=Limits(least=0),
         needs=(Need.KFAC_ACTOR,),
     )
     cold_max_norm: float = setting(
         0.5,
         "Clip the gradient to this norm in the SGD steps that come before K-FAC's.",
-        Group.FIRST_ORDER,
+        SettingGroup.FIRST_ORDER,
         limits=Limits(above=0),
         needs=(Need.ANY_KFAC, Need.ANY_COLD_STEPS),
     )
     cold_learning_rate: float = setting(
         0.0,
         "Use this learning rate in the actor's SGD steps that come before K-FAC's.",
-        Group.FIRST_ORDER,
+        SettingGroup.FIRST_ORDER,
         limits=Limits(least=0),
         zero_means="the same as `learning_rate`",
         needs=(Need.KFAC_ACTOR, Need.ACTOR_COLD_STEPS),
@@ -488,14 +488,14 @@ class Settings:
     first_order_rate: float = setting(
         7e-4,
         "Use this learning rate for RMSProp and Adam.",
-        Group.FIRST_ORDER,
+        SettingGroup.FIRST_ORDER,
         limits=Limits(above=0),
         needs=(Need.ANY_FIRST_ORDER,),
     )
     max_grad_norm: float = setting(
         0.5,
         "Clip the gradient to this norm for RMSProp and Adam.",
-        Group.FIRST_ORDER,
+        SettingGroup.FIRST_ORDER,
         limits=Limits(above=0),
         needs=(Need.ANY_FIRST_ORDER,),
     )
@@ -503,7 +503,7 @@ class Settings:
     curvature: Literal["kronecker", "series", "diagonal", "none"] = setting(
         "kronecker",
         "Approximate the Fisher matrix, which turns the gradient into the natural gradient, in this way.",
-        Group.CURVATURE,
+        SettingGroup.CURVATURE,
         details="`kronecker` is K-FAC, with two factors for each layer. `series` also models how a "
         "recurrent cell's steps are correlated. `diagonal` keeps one number for each weight, and "
         "`none` follows the plain gradient.",
@@ -512,7 +512,7 @@ class Settings:
     estimation_mode: Literal["gradients", "curvature_prop", "exact"] = setting(
         "gradients",
         "Estimate the actor's curvature by this method.",
-        Group.CURVATURE,
+        SettingGroup.CURVATURE,
         details="`gradients` samples actions from the policy, `curvature_prop` propagates random signs, and "
         "`exact` takes a backward pass for each output.",
         needs=(Need.KFAC_ACTOR,),
@@ -520,7 +520,7 @@ class Settings:
     damping: float = setting(
         0.1,
         "Add this to the curvature's diagonal: more makes steps steadier, and closer to the gradient.",
-        Group.CURVATURE,
+        SettingGroup.CURVATURE,
         limits=Limits(above=0),
         needs=(Need.KFAC_ACTOR, Need.CURVATURE),
         is_common=True,
@@ -529,33 +529,33 @@ class Settings:
         True,
         "Share the damping out between a layer's two Kronecker factors, instead of adding it to their "
         "product.",
-        Group.CURVATURE,
+        SettingGroup.CURVATURE,
         needs=(Need.ANY_KFAC, Need.FACTORS),
     )
     join_biases: bool = setting(
         True,
         "Treat a layer's bias as one more row of its weights, so that both share one block of the curvature.",
-        Group.CURVATURE,
+        SettingGroup.CURVATURE,
         needs=(Need.ANY_KFAC, Need.FACTORS),
     )
     stats_interval: int = setting(
         2,
         "Take new curvature statistics once in this many updates.",
-        Group.CURVATURE,
+        SettingGroup.CURVATURE,
         limits=Limits(least=1, most=1000),
         needs=(Need.ANY_KFAC,),
     )
     stats_decay: float = setting(
         0.8,
         "Keep this share of the averaged curvature each time that new statistics are added.",
-        Group.CURVATURE,
+        SettingGroup.CURVATURE,
         limits=Limits(least=0, below=1),
         needs=(Need.KFAC_ACTOR, Need.CURVATURE),
     )
     decompose_every: int = setting(
         3,
         "Compute the factors' eigendecompositions again after this many new statistics.",
-        Group.CURVATURE,
+        SettingGroup.CURVATURE,
         details="Large factors may wait longer.",
         limits=Limits(least=1, most=1000),
         needs=(Need.ANY_KFAC, Need.FACTORS),
@@ -563,7 +563,7 @@ class Settings:
     subsample: int = setting(
         0,
         "Take the curvature statistics from this many random transitions of a batch.",
-        Group.CURVATURE,
+        SettingGroup.CURVATURE,
         limits=Limits(least=0),
         zero_means="the whole batch",
         needs=(Need.ANY_KFAC,),
@@ -571,14 +571,14 @@ class Settings:
     max_factor_size: int = setting(
         4096,
         "Keep only the diagonal of a Kronecker factor that has more rows than this.",
-        Group.CURVATURE,
+        SettingGroup.CURVATURE,
         limits=Limits(least=1, most=16_384),
         needs=(Need.ANY_KFAC, Need.FACTORS),
     )
     background_decomposition: bool = setting(
         True,
         "Decompose large factors on another thread while training goes on.",
-        Group.CURVATURE,
+        SettingGroup.CURVATURE,
         details="Each result is used from a fixed later update, so runs still repeat exactly.",
         needs=(Need.ANY_KFAC, Need.FACTORS),
     )
@@ -586,7 +586,7 @@ class Settings:
     critic_hidden_sizes: tuple[int, ...] = setting(
         (64, 64),
         "Give the critic dense hidden layers of these widths.",
-        Group.CRITIC,
+        SettingGroup.CRITIC,
         details="With a `network` other than the preset's, the default is that of `hidden_sizes`.",
         limits=Limits(least=1, most=16_384),
         scope=Scope.ARCHITECTURE,
@@ -595,7 +595,7 @@ class Settings:
     critic_activation: Activation = setting(
         "tanh",
         "Apply this function after each hidden layer of the critic.",
-        Group.CRITIC,
+        SettingGroup.CRITIC,
         details="With a `network` other than the preset's, the default is that of `activation`.",
         scope=Scope.ARCHITECTURE,
         needs=(Need.CRITIC_TRUNK, Need.CRITIC_HIDDEN_LAYERS),
@@ -603,7 +603,7 @@ class Settings:
     critic_optimizer: Optimizer = setting(
         "kfac",
         "Train the critic with this optimizer.",
-        Group.CRITIC,
+        SettingGroup.CRITIC,
         details="`kfac` takes Gauss-Newton steps in a trust region, and the others follow the gradient.",
         needs=(Need.SEPARATE_CRITIC,),
     )
@@ -611,46 +611,46 @@ class Settings:
         "gae",
         "Fit the critic to the returns that GAE estimates (`gae`), or to the plain discounted returns "
         "(`returns`).",
-        Group.CRITIC,
+        SettingGroup.CRITIC,
     )
     critic_first: bool = setting(
         False,
         "Fit the critic to each batch before the actor's step, and estimate the advantages again with it.",
-        Group.CRITIC,
+        SettingGroup.CRITIC,
         needs=(Need.SEPARATE_CRITIC,),
     )
     critic_steps: int = setting(
         4,
         "Let the critic take this many steps on each batch.",
-        Group.CRITIC,
+        SettingGroup.CRITIC,
         limits=Limits(least=1, most=100),
         needs=(Need.SEPARATE_CRITIC,),
     )
     critic_learning_rate: float = setting(
         0.3,
         "Limit each of the critic's steps to this multiple of the Gauss-Newton step.",
-        Group.CRITIC,
+        SettingGroup.CRITIC,
         limits=Limits(above=0),
         needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC),
     )
     critic_max_kl: float = setting(
         0.02,
         "Bound half the mean squared change of the critic's values in one step by this number.",
-        Group.CRITIC,
+        SettingGroup.CRITIC,
         limits=Limits(above=0),
         needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC),
     )
     critic_momentum: float = setting(
         0.5,
         "Carry this share of the critic's previous step over into its next one.",
-        Group.CRITIC,
+        SettingGroup.CRITIC,
         limits=Limits(least=0, below=1),
         needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC),
     )
     critic_weight_decay: float = setting(
         0.0,
         "Add this number times half the sum of the critic's squared weights to its loss.",
-        Group.CRITIC,
+        SettingGroup.CRITIC,
         details="Biases are left out.",
         limits=Limits(least=0),
         needs=(Need.SEPARATE_CRITIC,),
@@ -658,7 +658,7 @@ class Settings:
     critic_damping: float = setting(
         0.0,
         "Add this number to the diagonal of the critic's curvature before it is inverted.",
-        Group.CRITIC,
+        SettingGroup.CRITIC,
         limits=Limits(least=0),
         zero_means="the same as `damping`",
         needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC, Need.CURVATURE),
@@ -666,7 +666,7 @@ class Settings:
     critic_stats_decay: float = setting(
         0.0,
         "Keep this share of the critic's averaged curvature each time that new statistics are added.",
-        Group.CRITIC,
+        SettingGroup.CRITIC,
         limits=Limits(least=0, below=1),
         zero_means="the same as `stats_decay`",
         needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC, Need.CURVATURE),
@@ -674,7 +674,7 @@ class Settings:
     critic_cold_steps: int = setting(
         0,
         "Let the critic begin with this many steps of SGD with momentum, before K-FAC's.",
-        Group.FIRST_ORDER,
+        SettingGroup.FIRST_ORDER,
         limits=Limits(least=0),
         zero_means="the same as `cold_steps`",
         needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC),
@@ -682,7 +682,7 @@ class Settings:
     critic_cold_learning_rate: float = setting(
         0.0,
         "Use this learning rate in the critic's SGD steps that come before K-FAC's.",
-        Group.FIRST_ORDER,
+        SettingGroup.FIRST_ORDER,
         limits=Limits(least=0),
         zero_means="the same as `critic_learning_rate`",
         needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC, Need.ANY_COLD_STEPS),
@@ -691,7 +691,7 @@ class Settings:
     checkpoint_seconds: float = setting(
         300.0,
         "Save a checkpoint each time that this many seconds have passed.",
-        Group.RUN,
+        SettingGroup.RUN,
         details="A run is also saved when it ends or is stopped.",
         limits=Limits(least=0),
         scope=Scope.ADJUSTABLE,
@@ -700,21 +700,21 @@ class Settings:
     keep_checkpoints: int = setting(
         3,
         "Keep this many of the latest checkpoints, and delete older ones.",
-        Group.RUN,
+        SettingGroup.RUN,
         limits=Limits(least=1),
         scope=Scope.ADJUSTABLE,
     )
     log_interval: int = setting(
         1,
         "Write a row of `progress.csv` once in this many updates.",
-        Group.RUN,
+        SettingGroup.RUN,
         limits=Limits(least=1),
         scope=Scope.ADJUSTABLE,
     )
     eval_every: int = setting(
         0,
         "Score the policy on fresh episodes once in this many steps.",
-        Group.RUN,
+        SettingGroup.RUN,
         details="These scores then decide which policy is kept as `best.zip`.",
         limits=Limits(least=0),
         scope=Scope.ADJUSTABLE,
@@ -724,7 +724,7 @@ class Settings:
     eval_episodes: int = setting(
         10,
         "Play this many episodes in each evaluation during training.",
-        Group.RUN,
+        SettingGroup.RUN,
         limits=Limits(least=1, most=1_000_000),
         scope=Scope.ADJUSTABLE,
         needs=(Need.EVALUATIONS,),
