@@ -59,7 +59,7 @@ class ACKTR:
 
         Args:
             env, network: replace the stored ones, or supply those that had no import path.
-            **settings: those in `acktr.config.ADJUSTABLE`, `env_kwargs` and `wrappers`.
+            **settings: `env_kwargs`, `wrappers`, and those that a resumed run may change.
         """
         return cls.from_state(RunState.open(user_path(path), env, network, settings))
 

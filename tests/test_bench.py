@@ -124,7 +124,7 @@ def test_several_values_make_an_ablation(monkeypatch):
         ("quick --preset paper-mujoco --num-envs 2", "whole_episodes is for one environment"),
         ("quick --preset a2c --critic-optimizer adam", "a critic of its own"),
         ("quick --paper-inputs --recurrent gru", "no recurrent cell"),
-        ("quick --learning-rate 1 2", "set first_order_rate"),
+        ("quick --learning-rate 1 2", "With the preset a2c, learning_rate would have no effect"),
         ("quick --env-kwargs g=5 g=10", "one value for each key"),
         ("quick --seeds 0", "seeds must be at least 1"),
         ("quick --first-seed -1", "seed must be at least 0"),

@@ -104,8 +104,8 @@ def plan(
 def settings_by_run(runs: Sequence[Run]) -> dict[str, Settings]:
     """Each run's settings, by its name. What is wrong with any is refused before the first starts."""
     found: dict[tuple[str, str, int], Settings] = {}
-    idle: dict[str, str] = {}
-    effective: set[str] = set()  # in any run; an ablation or a suite may have others where they are not
+    idle: dict[tuple[str, str], str] = {}  # these two are by preset and setting
+    effective: set[tuple[str, str]] = set()
     for run in runs:
         if (run.task, run.recipe, run.steps) not in found:
             given = run.arguments
@@ -113,10 +113,13 @@ def settings_by_run(runs: Sequence[Run]) -> dict[str, Settings]:
             task = make_task(run.task, given)
             settings = settings_for(task, preset, chosen := checked_settings(given))
             found[run.task, run.recipe, run.steps] = settings
-            idle |= idle_choices(task, preset, settings, chosen)
-            effective |= chosen.keys() - idle_settings(task, settings).keys()
-    for name in sorted(idle.keys() - effective):
-        raise InputError(idle[name])
+            idle |= {(run.preset, k): why for k, why in idle_choices(task, preset, settings, chosen).items()}
+            effective |= {(run.preset, k) for k in chosen.keys() - idle_settings(task, settings).keys()}
+    for preset, name in sorted(idle.keys() - effective):
+        if not any(name == other for _, other in effective):
+            raise InputError(idle[preset, name])
+        if len({json.dumps(run.overrides.get(name)) for run in runs}) > 1:  # it would compare equal runs
+            raise InputError(f"With the preset {preset}, {idle[preset, name]} Or choose another --preset.")
     return {
         run.name: dataclasses.replace(found[run.task, run.recipe, run.steps], seed=run.seed) for run in runs
     }
