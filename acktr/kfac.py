@@ -13,18 +13,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from acktr.curvature import replicas
 from acktr.curvature.blocks import BlockOptions
+from acktr.curvature.capture import replicas
+from acktr.curvature.capture.estimator import MODES
+from acktr.curvature.capture.observer import Batch, LastBatch, Observation, Observer
+from acktr.curvature.capture.tracing import LossFunction
+from acktr.curvature.capture.variables import PerVariable, Variables
 from acktr.curvature.descent import ColdStart, Descent, Proposal, StepInfo
-from acktr.curvature.estimator import MODES
 from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics
 from acktr.curvature.hyperparameters import Schedule
-from acktr.curvature.observer import Batch, LastBatch, Observation, Observer
 from acktr.curvature.queue import Period
 from acktr.curvature.recipe import DEFAULT_MAX_FACTOR_SIZE, BlockChoice, Recipe
 from acktr.curvature.skips import DEFAULT_MAX_SKIPS, SkipWatch
-from acktr.curvature.tracing import LossFunction
-from acktr.curvature.variables import PerVariable, Variables
 from acktr.errors import InputError, require_range
 from acktr.kfac_utils import Vectors, scale_all
 from acktr.runtime.graphs import GraphFunction

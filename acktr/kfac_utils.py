@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeAlias
@@ -77,15 +76,6 @@ def gmatmul(matrix: tf.Tensor, tensor: tf.Tensor, axis: int, transpose: bool = F
     shape = dims(tensor)
     columns = tf.reshape(tensor, [*shape[: axis + 1], -1])
     return tf.reshape(matmul(matrix, columns, transpose_a=transpose), shape)
-
-
-def extract_patches(
-    images: tf.Tensor, window: Sequence[int], strides: Sequence[int], padding: str, dilations: Sequence[int]
-) -> tf.Tensor:
-    """What a convolution sees at each location: [B, H, W, C] → [B, locations, kh·kw, C]."""
-    patches = tf.image.extract_patches(images, [1, *window, 1], [1, *strides, 1], [1, *dilations, 1], padding)
-    batch, height, width, _ = dims(patches)
-    return tf.reshape(patches, [batch, height * width, math.prod(window), images.shape[-1]])
 
 
 def sum_of_products(left: tf.Tensor, right: tf.Tensor, group_axes: int = 0) -> tf.Tensor:

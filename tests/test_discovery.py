@@ -9,9 +9,9 @@ from kfac_helpers import blocks_of, estimated, flat, regression, variable
 
 from acktr import KfacOptimizer
 from acktr.curvature import tag_conv2d, tag_dense, tag_scale_shift
+from acktr.curvature.capture.patterns import extract_patches
 from acktr.distributions import DiagGaussian, Gaussian
 from acktr.errors import CurvatureWarning
-from acktr.kfac_utils import extract_patches
 
 RNG = np.random.default_rng(0)
 

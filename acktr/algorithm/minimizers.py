@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from acktr.algorithm.losses import Objective, Transitions
-from acktr.curvature.variables import Variables
+from acktr.curvature.capture.variables import Variables
 from acktr.kfac import KfacOptimizer
 from acktr.nets.layers import Activations
 

@@ -9,13 +9,13 @@ from typing import Any
 import tensorflow as tf
 
 from acktr.curvature.blocks import BlockOptions, FactoredBlock
+from acktr.curvature.capture.discovery import Discovery
+from acktr.curvature.capture.estimator import Passes
+from acktr.curvature.capture.variables import Variables
 from acktr.curvature.descent import ColdStart, Descent
-from acktr.curvature.discovery import Discovery
-from acktr.curvature.estimator import Passes
 from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics
 from acktr.curvature.recipe import DEFAULT_MAX_FACTOR_SIZE, Recipe
 from acktr.curvature.skips import DEFAULT_MAX_SKIPS, SkipWatch
-from acktr.curvature.variables import Variables
 from acktr.errors import InputError
 from acktr.kfac_utils import Vectors, dims
 from acktr.runtime.graphs import GraphFunction

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from acktr.curvature.capture.variables import Variables
 from acktr.curvature.fisher import Fisher
 from acktr.curvature.hyperparameters import Hyperparameter, Schedule
 from acktr.curvature.skips import Cause
-from acktr.curvature.variables import Variables
 from acktr.errors import InputError, require_range
 from acktr.kfac_utils import Vectors, inner, scale_all
 

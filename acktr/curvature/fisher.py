@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from acktr.curvature.blocks import Embedding
-from acktr.curvature.discovery import Discovery
-from acktr.curvature.estimator import Passes, backpropagate
+from acktr.curvature.capture.discovery import Discovery
+from acktr.curvature.capture.estimator import Passes, backpropagate
 from acktr.curvature.layers import Piece
 from acktr.curvature.queue import DecompositionQueue, schedule_for
 from acktr.curvature.recipe import Recipe, block_name

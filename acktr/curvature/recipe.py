@@ -7,11 +7,11 @@ import tensorflow as tf
 
 from acktr.curvature import blocks, series
 from acktr.curvature.blocks import Block, BlockOptions
-from acktr.curvature.discovery import Discovery, discover
+from acktr.curvature.capture.discovery import Discovery, discover
+from acktr.curvature.capture.tags import Tag
+from acktr.curvature.capture.variables import Variables
 from acktr.curvature.layers import KINDS, Layer
 from acktr.curvature.queue import Period
-from acktr.curvature.tags import Tag
-from acktr.curvature.variables import Variables
 from acktr.errors import InputError, require_range
 from acktr.runtime.team import ALONE, Team
 

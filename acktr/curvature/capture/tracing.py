@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from acktr.curvature.logits import refuse_squashed_logits
-from acktr.curvature.tags import Tag, recording_tags
+from acktr.curvature.capture.logits import refuse_squashed_logits
+from acktr.curvature.capture.tags import Tag, recording_tags
 from acktr.distributions import Distribution
 from acktr.errors import InputError
 from acktr.runtime.graphs import inlining

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from acktr.curvature.graph import ancestors
+from acktr.curvature.capture.graph import ancestors
 from acktr.curvature.layers import Activity, Layer, Rows, Use
 from acktr.distributions import Distribution
 from acktr.errors import InputError

@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow.python.framework.auto_control_deps_utils import get_read_write_resource_inputs
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from acktr.curvature import replicas
+from acktr.curvature.capture import replicas
 from acktr.runtime.graphs import GraphFunction, TraceAgain
 
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from acktr.curvature.graph import RESHAPES, Paths, Site
+from acktr.curvature.capture.graph import RESHAPES, Paths, Site
 from acktr.curvature.layers import Piece, Use
-from acktr.kfac_utils import dims, extract_patches
+from acktr.kfac_utils import dims
 
 ADDITIONS = frozenset({"Add", "AddV2", "BiasAdd"})
 
@@ -58,6 +58,15 @@ def contraction(piece: Piece, inputs: tf.Tensor, outputs: tf.Tensor, w: str, x: 
         as_rows(inputs, *axes(x, rows, *lead, fan_in)),
         columns=_unless_last(axes(y, groups + fan_out)[0], outputs),
     )
+
+
+def extract_patches(
+    images: tf.Tensor, window: Sequence[int], strides: Sequence[int], padding: str, dilations: Sequence[int]
+) -> tf.Tensor:
+    """What a convolution sees at each location: [B, H, W, C] → [B, locations, kh·kw, C]."""
+    patches = tf.image.extract_patches(images, [1, *window, 1], [1, *strides, 1], [1, *dilations, 1], padding)
+    batch, height, width, _ = dims(patches)
+    return tf.reshape(patches, [batch, height * width, math.prod(window), images.shape[-1]])
 
 
 def convolution(

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from acktr.curvature import replicas
-from acktr.curvature.discovery import Discovery
-from acktr.curvature.estimator import check_layers, plan_passes
+from acktr.curvature.capture import replicas
+from acktr.curvature.capture.discovery import Discovery
+from acktr.curvature.capture.estimator import check_layers, plan_passes
+from acktr.curvature.capture.logits import check_logit_values
+from acktr.curvature.capture.loss_state import LossState, Writes
+from acktr.curvature.capture.tracing import LossFunction, Trace, Tracer
 from acktr.curvature.fisher import Fisher, Statistics
-from acktr.curvature.logits import check_logit_values
 from acktr.curvature.recipe import Recipe
-from acktr.curvature.state import LossState, Writes
 from acktr.curvature.teamwork import team_mean
-from acktr.curvature.tracing import LossFunction, Trace, Tracer
 from acktr.errors import InputError
 from acktr.kfac_utils import Vector, dims, scaled
 from acktr.runtime.graphs import GraphFunction

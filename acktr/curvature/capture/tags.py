@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from acktr.curvature.capture.patterns import contraction, convolution, elementwise
 from acktr.curvature.layers import Piece, Use
-from acktr.curvature.patterns import contraction, convolution, elementwise
 
 
 class Tag(NamedTuple):

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from acktr.curvature.graph import RESHAPES, Paths
+from acktr.curvature.capture.graph import RESHAPES, Paths
+from acktr.curvature.capture.patterns import ADDITIONS, recognise
+from acktr.curvature.capture.tags import Tag
+from acktr.curvature.capture.variables import Variables
 from acktr.curvature.layers import KERNEL_KINDS, Layer, Piece, Use
-from acktr.curvature.patterns import ADDITIONS, recognise
-from acktr.curvature.tags import Tag
-from acktr.curvature.variables import Variables
 
 _TAG_IT = "If it belongs to a layer, declare that with tag_dense, tag_conv2d or tag_scale_shift"
 _REMEDIES = {

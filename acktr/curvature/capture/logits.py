@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 from tensorflow.python.ops.control_flow_util_v2 import get_func_graph
 
-from acktr.curvature.graph import REARRANGEMENTS, RESHAPES
+from acktr.curvature.capture.graph import REARRANGEMENTS, RESHAPES
 from acktr.distributions import Bernoulli, Categorical, Distribution, MultiCategorical
 from acktr.errors import InputError
 

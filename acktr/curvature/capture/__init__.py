@@ -1,0 +1,1 @@
+"""Reads TensorFlow graphs: it finds the layers of a loss, and what each batch did at them."""
