@@ -15,15 +15,16 @@ import tensorflow as tf
 
 from acktr.curvature.blocks import BlockOptions
 from acktr.curvature.capture import replicas
+from acktr.curvature.capture.discovery import warn_of_fallbacks
 from acktr.curvature.capture.estimator import MODES
-from acktr.curvature.capture.observer import Batch, LastBatch, Observation, Observer
+from acktr.curvature.capture.observer import Arguments, LastBatch, Observation, Observer
 from acktr.curvature.capture.tracing import LossFunction
 from acktr.curvature.capture.variables import PerVariable, Variables
+from acktr.curvature.choice import DEFAULT_MAX_FACTOR_SIZE, BlockChoice, BlockChooser
 from acktr.curvature.descent import ColdStart, Descent, Proposal, StepInfo
-from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics
+from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics, Upkeep
 from acktr.curvature.hyperparameters import Schedule
 from acktr.curvature.queue import Period
-from acktr.curvature.recipe import DEFAULT_MAX_FACTOR_SIZE, BlockChoice, Recipe
 from acktr.curvature.skips import DEFAULT_MAX_SKIPS, SkipWatch
 from acktr.errors import InputError, require_range
 from acktr.kfac_utils import Vectors, scale_all
@@ -130,22 +131,26 @@ class KfacOptimizer(tf.Module):
         if not isinstance(weight_decay, Iterable):
             weight_decay = [(variable, weight_decay) for variable in self._variables.values]
         dtype, max_rows = self._variables.dtype, subsample and 100 * subsample
-        self._recipe = Recipe(
-            self._variables,
+        self._chooser = BlockChooser(
             BlockOptions(
                 self._descent.damping, dtype, factored_damping, balance_damping, max_factor_size, max_rows
             ),
-            decay=stats_decay,
             by_variable=self._variables.by_position(blocks),
             by_kind=default_blocks or {},
             weight_decay=self._variables.by_position(weight_decay),
             join_biases=join_biases,
-            period=decompose_every,
-            lag=decomposition_lag,
-            team=_team,
         )
+        self._upkeep = Upkeep(stats_decay, decompose_every, decomposition_lag, _team)
         self._observer = observer = Observer(
-            loss_fn, self._recipe, estimation_mode, subsample, seed, measure_kl, check
+            loss_fn,
+            self._variables,
+            self._chooser,
+            _team,
+            mode=estimation_mode,
+            subsample=subsample,
+            seed=seed,
+            measures_kl=measure_kl,
+            checks=check,
         )
 
         # XLA cannot call out to the queue, so only the graphs on either side of it are compiled.
@@ -216,13 +221,14 @@ class KfacOptimizer(tf.Module):
         """Finds the layers and creates the state. The first call with a batch does this unasked."""
         if self._calls.checked:
             return
-        survey = self._observer.survey(batch)
+        found, unmodelled = self._observer.survey(batch)
         checked = tf.executing_eagerly() and bool(self._observer.check(batch))
 
         def create(*_: Any) -> None:
             if not hasattr(self, "_fisher"):
+                warn_of_fallbacks(found, unmodelled, self._variables, self._chooser)
                 with tf.init_scope():
-                    self._fisher = Fisher(self._recipe, *survey)
+                    self._fisher = Fisher(self._variables, found.layers, self._chooser, self._upkeep)
             self._calls.checked = checked
 
         def check() -> None:
@@ -291,11 +297,11 @@ class KfacOptimizer(tf.Module):
 
     @_as_written
     def apply_gradients(
-        self, grads_and_vars: Iterable[tuple[Any, Any]], batch: Batch | None = None
+        self, grads_and_vars: Iterable[tuple[Any, Any]], batch: Arguments | None = None
     ) -> StepInfo:
         """Takes one step. The KL is measured on `batch`, by default that of the last `update_statistics`."""
 
-        def descend(gradients: Vectors, batch: Batch) -> StepInfo:
+        def descend(gradients: Vectors, batch: Arguments) -> StepInfo:
             self._prepare(require_statistics=not self._calls.gave_statistics)  # if all were dropped, skip
             return self._descend(gradients, batch)
 
@@ -313,19 +319,19 @@ class KfacOptimizer(tf.Module):
         return self._propose(self._variables.arrange(grads_and_vars))
 
     @_as_written
-    def apply_step(self, proposal: Proposal, batch: Batch | None = None) -> StepInfo:
+    def apply_step(self, proposal: Proposal, batch: Arguments | None = None) -> StepInfo:
         """Takes a proposed step. `batch` is as for `apply_gradients`."""
         info = self._apply(proposal, self._kl_batch(batch))
         self._observer.state.settle(info.skipped)
         return self._watched(info)
 
-    def _observe_and_learn(self, batch: Batch) -> StepInfo:
+    def _observe_and_learn(self, batch: Arguments) -> StepInfo:
         observed, writes = self._observe(batch)
         info = replicas.once(self._learn, observed, batch if self._measure_kl else ())
         self._observer.state.commit(writes, info.skipped)
         return info
 
-    def _learn(self, observed: Observation, batch: Batch) -> StepInfo:
+    def _learn(self, observed: Observation, batch: Arguments) -> StepInfo:
         mean = tf.math.reciprocal_no_nan(observed.examples)
         self._average(observed.statistics)
         self._refresh()
@@ -338,11 +344,11 @@ class KfacOptimizer(tf.Module):
         replicas.once(lambda *_: self._skips.step(info.skipped, evidence))
         return info
 
-    def _move(self, proposal: Proposal, batch: Batch) -> StepInfo:
+    def _move(self, proposal: Proposal, batch: Arguments) -> StepInfo:
         kl_from_now = functools.partial(self._observer.kl_from_now, batch) if self._measure_kl else None
         return self._descent.apply(self._fisher, proposal, kl_from_now)
 
-    def _kl_batch(self, batch: Batch | None) -> Batch:
+    def _kl_batch(self, batch: Arguments | None) -> Arguments:
         if not self._measure_kl:
             return ()
         if not isinstance(batch, Sequence | None):

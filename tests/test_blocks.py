@@ -21,8 +21,8 @@ from kfac_helpers import (
 
 from acktr import KfacOptimizer
 from acktr.curvature import BlockOptions, FactoredBlock, Layer
+from acktr.curvature.choice import BLOCKS
 from acktr.curvature.layers import Piece
-from acktr.curvature.recipe import BLOCKS
 from acktr.distributions import Bernoulli, Categorical, DiagGaussian, Gaussian
 from acktr.errors import CurvatureWarning
 from acktr.kfac_utils import Moment, MovingAverage, damping_shares, gmatmul

@@ -9,12 +9,12 @@ from typing import Any
 import tensorflow as tf
 
 from acktr.curvature.blocks import BlockOptions, FactoredBlock
-from acktr.curvature.capture.discovery import Discovery
-from acktr.curvature.capture.estimator import Passes
+from acktr.curvature.capture.discovery import Discovery, discover, warn_of_fallbacks
+from acktr.curvature.capture.estimator import Passes, backpropagate
 from acktr.curvature.capture.variables import Variables
+from acktr.curvature.choice import DEFAULT_MAX_FACTOR_SIZE, BlockChooser
 from acktr.curvature.descent import ColdStart, Descent
-from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics
-from acktr.curvature.recipe import DEFAULT_MAX_FACTOR_SIZE, Recipe
+from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics, Upkeep
 from acktr.curvature.skips import DEFAULT_MAX_SKIPS, SkipWatch
 from acktr.errors import InputError
 from acktr.kfac_utils import Vectors, dims
@@ -91,24 +91,21 @@ class KfacOptimizer:
         self._paused = (cold.steps, cold.steps + (stats_accum_iter if full_stats_init else 0))
         schedules = _read(learning_rate), _read(math.inf if clip_kl is None else clip_kl / 2), _read(epsilon)
 
-        def set_up(variables: Variables) -> tuple[Descent, Recipe]:
+        def set_up(variables: Variables) -> tuple[Descent, BlockChooser]:
             descent = Descent(variables, *schedules, momentum, cold)
             decays = [(v, c) for v, c in (weight_decay_dict or {}).items() if variables.find(v) is not None]
-            return descent, Recipe(
-                variables,
+            return descent, BlockChooser(
                 BlockOptions(
                     descent.damping, variables.dtype, factored_damping, True, DEFAULT_MAX_FACTOR_SIZE, None
                 ),
-                decay=stats_decay,
                 by_variable={},
                 by_kind={"conv": "reduced_kronecker"} if approxT2 else {},
                 weight_decay=variables.by_position(decays),
                 join_biases=not blockdiag_bias,
-                period=kfac_update,
-                lag=int(self._is_async),
             )
 
         self._set_up, self._skips = set_up, SkipWatch(DEFAULT_MAX_SKIPS)
+        self._upkeep = Upkeep(stats_decay, period=kfac_update, lag=int(self._is_async))
         self._update_stats: tf.Operation | None = None
         self.stats: dict[Any, dict[str, Any]] = {}
         self.stats_eigen: dict[Any, dict[str, Any]] = {}
@@ -126,22 +123,23 @@ class KfacOptimizer:
         if self.stats:
             raise RuntimeError("The statistics are set up already. Use one optimizer for each Fisher loss.")
         var_list = tf.compat.v1.trainable_variables() if var_list is None else var_list
-        self._variables = Variables(var_list, self._use_float64)
+        self._variables = variables = Variables(var_list, self._use_float64)
         with tf.name_scope("KFAC"):
-            self._descent, recipe = self._set_up(self._variables)
-            found = recipe.discover([loss_sampled])
+            self._descent, chooser = self._set_up(variables)
+            found = discover([loss_sampled], variables, chooser)
             if self._channel_fac:
-                recipe = replace(
-                    recipe, by_variable=dict.fromkeys(_single_location(found), "channel_factored")
-                )
-                found = recipe.discover([loss_sampled])
-            self._fisher = Fisher(recipe, found, unmodelled=found.unreached)
+                by_channel = dict.fromkeys(_single_location(found), "channel_factored")
+                chooser = replace(chooser, by_variable=by_channel)
+                found = discover([loss_sampled], variables, chooser)
+            warn_of_fallbacks(found, found.unreached, variables, chooser)
+            self._fisher = Fisher(variables, found.layers, chooser, self._upkeep)
             self._publish()
             size = _batch_size(found)
             # N times the gradient of a mean is on the scale of one example.
             examples = tf.cast(size, loss_sampled.dtype)
             start = [loss_sampled], [examples * tf.ones_like(loss_sampled)]
-            return self._fisher.statistics(Passes([start], examples, size), found)
+            passes = Passes([start], examples, size)
+            return self._fisher.statistics(backpropagate(passes, found.layers, variables.dtype))
 
     @_integer_shapes()
     def apply_stats(self, statsUpdates: Statistics) -> tf.Operation:

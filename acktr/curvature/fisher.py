@@ -1,66 +1,81 @@
 """The block-diagonal approximation to the Fisher matrix of all variables."""
 
 import math
-import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
 from acktr.curvature.blocks import Embedding
-from acktr.curvature.capture.discovery import Discovery
-from acktr.curvature.capture.estimator import Passes, backpropagate
-from acktr.curvature.layers import Piece
-from acktr.curvature.queue import DecompositionQueue, schedule_for
-from acktr.curvature.recipe import Recipe, block_name
+from acktr.curvature.capture.variables import Variables
+from acktr.curvature.choice import BlockChooser, block_name
+from acktr.curvature.layers import Activity, Layer, Piece
+from acktr.curvature.queue import DecompositionQueue, Period, schedule_for
 from acktr.curvature.teamwork import pool, team_mean
-from acktr.errors import CurvatureWarning, InputError
+from acktr.errors import InputError, require_range
 from acktr.kfac_utils import Moment, Vectors, full_precision
+from acktr.runtime.team import ALONE, Team
 
 Statistics = list[list[Moment]]  # for each block, one moment per average
 NO_STATISTICS = "There are no curvature statistics yet. Update them from a batch first"
 
 
+@dataclass(frozen=True)
+class Upkeep:
+    """How the factors follow the batches."""
+
+    decay: float  # ρ, the share of an average that each update keeps
+    period: Period | None  # updates between decompositions; None suits it to each factor's size
+    lag: int | None  # updates until a decomposition is installed; None likewise
+    team: Team = ALONE  # the processes whose factors are averaged
+
+    def __post_init__(self) -> None:
+        require_range("stats_decay", self.decay, 0, 1)
+        require_range("decompose_every", None if callable(self.period) else self.period, 1)
+        require_range("decomposition_lag", self.lag, 0)
+
+
 class Fisher(tf.Module):
     """A block for each layer, and the queues that keep their decompositions up to date."""
 
-    def __init__(self, recipe: Recipe, found: Discovery, unmodelled: Collection[int]) -> None:
+    def __init__(
+        self, parameters: Variables, layers: Iterable[Layer], chooser: BlockChooser, upkeep: Upkeep
+    ) -> None:
         super().__init__()
-        self._recipe = recipe
-        _warn_of_fallbacks(recipe, found, unmodelled)
-        self.blocks = [recipe.block(layer) for layer in found.layers]
+        self._parameters, self._upkeep = parameters, upkeep
+        self.blocks = [chooser.block(layer) for layer in layers]
         decompositions = [each for block in self.blocks for each in block.decompositions()]
         by_schedule = defaultdict(list)
         for decomposition in decompositions:
-            by_schedule[schedule_for(decomposition.size, recipe.period, recipe.lag)].append(decomposition)
+            by_schedule[schedule_for(decomposition.size, upkeep.period, upkeep.lag)].append(decomposition)
         # They are dealt out to the team, the largest first.
-        own = sorted(decompositions, key=lambda each: -each.size)[recipe.team.rank :: recipe.team.size]
+        own = sorted(decompositions, key=lambda each: -each.size)[upkeep.team.rank :: upkeep.team.size]
         self.queues = [
-            DecompositionQueue(by_schedule[schedule], schedule, recipe.team, own)
+            DecompositionQueue(by_schedule[schedule], schedule, upkeep.team, own)
             for schedule in sorted(by_schedule)
         ]
         self.updates = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.last_update_finite = tf.Variable(False, trainable=False)
 
-    def statistics(self, passes: Passes, found: Discovery) -> Statistics:
-        if list(found.layers) != [block.layer for block in self.blocks]:
-            changed = {layer.name for layer in set(found.layers) ^ {block.layer for block in self.blocks}}
+    def statistics(self, activities: Mapping[Layer, Activity]) -> Statistics:
+        if list(activities) != [block.layer for block in self.blocks]:
+            changed = {layer.name for layer in set(activities) ^ {block.layer for block in self.blocks}}
             raise InputError(
                 f"The loss uses {', '.join(sorted(changed))} differently than on its first call."
             )
-        activities = backpropagate(passes, found.layers, self._recipe.options.dtype)
-        with full_precision(self._recipe.variables.values):
-            return [list(block.statistics(a)) for block, a in zip(self.blocks, activities, strict=True)]
+        with full_precision(self._parameters.values):
+            return [list(block.statistics(activities[block.layer])) for block in self.blocks]
 
     def update(self, statistics: Statistics) -> None:
         """Averages the statistics in, unless any is non-finite, here or elsewhere in the team."""
-        team = self._recipe.team
+        team = self._upkeep.team
         queued = {a for block in self.blocks for each in block.decompositions() for a in each.averages()}
 
         def average_in() -> None:
             for block, moments in zip(self.blocks, statistics, strict=True):
-                block.update(moments, self._recipe.decay)
+                block.update(moments, self._upkeep.decay)
             pool(team, [a for block in self.blocks for a in block.averages() if a not in queued])
             self.updates.assign_add(1)
 
@@ -84,11 +99,11 @@ class Fisher(tf.Module):
 
     def multiply(self, vectors: Vectors, power: float) -> Vectors:
         """The damped Fisher to a power, times one vector per variable. None counts as zero and stays None."""
-        with full_precision(self._recipe.variables.values):
+        with full_precision(self._parameters.values):
             return self._multiply(vectors, power)
 
     def _multiply(self, vectors: Vectors, power: float) -> Vectors:
-        variables, dtype = self._recipe.variables.values, self._recipe.options.dtype
+        variables, dtype = self._parameters.values, self._parameters.dtype
         products: Vectors = [None] * len(vectors)
         parts: dict[int, list[tuple[Piece, tf.Tensor]]] = defaultdict(list)
         for block in self.blocks:
@@ -136,19 +151,3 @@ def _assemble(parts: Sequence[tuple[Piece, tf.Tensor]]) -> tf.Tensor:
 def _memory(variables: Iterable[tf.Variable]) -> str:
     size = sum(math.prod(variable.shape) * variable.dtype.size for variable in variables)
     return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
-
-
-def _warn_of_fallbacks(recipe: Recipe, found: Discovery, unmodelled: Collection[int]) -> None:
-    """A variable whose block the user chose needs no warning."""
-    unseen = {} if "opaque" in recipe.by_kind else found.unseen
-    problems = {index: f"gets a diagonal block: {reason}." for index, reason in unseen.items()}
-    for index in unmodelled:
-        problems[index] = (
-            "has a gradient, but no returned distribution depends on it, so its curvature is only the "
-            "damping. Return the distribution that it feeds from the loss function."
-            if index in found.unreached
-            else "feeds the std of a Gaussian, which the curvature takes as fixed. Use DiagGaussian."
-        )
-    for index, problem in problems.items():
-        if index not in recipe.by_variable:
-            warnings.warn(f"{recipe.variables.names[index]} {problem}", CurvatureWarning, stacklevel=2)

@@ -1,8 +1,9 @@
 """Finds the layers of a traced loss, with no registration."""
 
 import math
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,9 @@ from acktr.curvature.capture.graph import RESHAPES, Paths
 from acktr.curvature.capture.patterns import ADDITIONS, recognise
 from acktr.curvature.capture.tags import Tag
 from acktr.curvature.capture.variables import Variables
+from acktr.curvature.choice import BlockChooser
 from acktr.curvature.layers import KERNEL_KINDS, Layer, Piece, Use
+from acktr.errors import CurvatureWarning
 
 _TAG_IT = "If it belongs to a layer, declare that with tag_dense, tag_conv2d or tag_scale_shift"
 _REMEDIES = {
@@ -34,16 +37,11 @@ class Discovery(NamedTuple):
 
 
 def discover(
-    outputs: Sequence[tf.Tensor],
-    variables: Variables,
-    tags: Sequence[Tag],
-    joins: Callable[[int, str, int], bool],
-    needs_structure: Callable[[int, str], bool],
+    outputs: Sequence[tf.Tensor], variables: Variables, chooser: BlockChooser, tags: Sequence[Tag] = ()
 ) -> Discovery:
-    """Groups the variables into layers. A variable is understood only if all its paths to `outputs` are.
+    """Groups the variables into the layers that their blocks need.
 
-    `joins(weight, kind, shift)` says whether two variables may share a layer, and
-    `needs_structure(variable, kind)` whether a block wants rows, or only the batch's summed gradient.
+    A variable is understood only if all its paths to `outputs` are.
     """
     paths = Paths(outputs, variables.values)
     pieces: dict[Piece, list[Use]] = defaultdict(list)
@@ -56,14 +54,14 @@ def discover(
         elif not uses:
             unreached.append(index)
         kind = _layer_kind(uses[0]) if uses else "opaque"
-        if uses and needs_structure(index, kind):
+        if uses and chooser.needs_structure(index, kind):
             for use in uses:
                 pieces[use.piece].append(use)
         else:
             whole = _opaque_use(index, variable)
             layers[Layer(kind, variables.names[index], (whole.piece,))] = [whole]
 
-    partners = _pair_up(pieces, paths, joins)
+    partners = _pair_up(pieces, paths, chooser)
     for piece, uses in pieces.items():
         if piece in partners.values():
             continue
@@ -76,6 +74,27 @@ def discover(
         layers[Layer(_layer_kind(uses[0]), name, tuple(members), uses[0].window)] = uses
     in_order = dict(sorted(layers.items(), key=lambda item: item[0].pieces[0].variable))
     return Discovery(in_order, unseen, unreached)
+
+
+def warn_of_fallbacks(
+    found: Discovery, unmodelled: Collection[int], variables: Variables, chooser: BlockChooser
+) -> None:
+    """`unmodelled` variables get a gradient by a way that the Fisher does not cover.
+
+    A variable whose block the user chose needs no warning.
+    """
+    unseen = {} if "opaque" in chooser.by_kind else found.unseen
+    problems = {index: f"gets a diagonal block: {reason}." for index, reason in unseen.items()}
+    for index in unmodelled:
+        problems[index] = (
+            "has a gradient, but no returned distribution depends on it, so its curvature is only the "
+            "damping. Return the distribution that it feeds from the loss function."
+            if index in found.unreached
+            else "feeds the std of a Gaussian, which the curvature takes as fixed. Use DiagGaussian."
+        )
+    for index, problem in problems.items():
+        if index not in chooser.by_variable:
+            warnings.warn(f"{variables.names[index]} {problem}", CurvatureWarning, stacklevel=2)
 
 
 def _layer_kind(use: Use) -> str:
@@ -113,9 +132,7 @@ def _opaque_use(index: int, variable: tf.Variable) -> Use:
     )
 
 
-def _pair_up(
-    pieces: dict[Piece, list[Use]], paths: Paths, joins: Callable[[int, str, int], bool]
-) -> dict[Piece, Piece]:
+def _pair_up(pieces: dict[Piece, list[Use]], paths: Paths, chooser: BlockChooser) -> dict[Piece, Piece]:
     """Gives each shift to the first kernel or scale that it follows at every use."""
     shifts = {piece: uses for piece, uses in pieces.items() if uses[0].kind == "shift"}
     partners = {}
@@ -129,7 +146,7 @@ def _pair_up(
                 other.outputs.name in names and _same_columns(use, other)
                 for use, other, names in zip(uses, others, reached, strict=True)
             )
-            if follows and joins(piece.variable, _layer_kind(uses[0]), shift.variable):
+            if follows and chooser.joins(piece.variable, _layer_kind(uses[0]), shift.variable):
                 partners[piece] = shift
                 del shifts[shift]
                 break

@@ -65,7 +65,9 @@ def _signs(shape: Sequence[tf.Tensor | int], seed: tf.Tensor, dtype: tf.DType) -
     return tf.cast(tf.random.stateless_uniform(shape, seed) < 0.5, dtype) * 2 - 1
 
 
-def backpropagate(passes: Passes, layers: Mapping[Layer, Sequence[Use]], dtype: tf.DType) -> list[Activity]:
+def backpropagate(
+    passes: Passes, layers: Mapping[Layer, Sequence[Use]], dtype: tf.DType
+) -> dict[Layer, Activity]:
     """Runs the passes, and returns each layer's inputs and output gradients."""
     uses = [use for layer_uses in layers.values() for use in layer_uses]
     outputs = [use.outputs for use in uses]
@@ -83,10 +85,10 @@ def backpropagate(passes: Passes, layers: Mapping[Layer, Sequence[Use]], dtype: 
         return Rows(layer, use, gradients[use], _row_weights(gradients[use], weights))
 
     examples = tf.cast(passes.examples, dtype)
-    return [
-        Activity([rows(layer, use) for use in own], examples, passes.batch_size)
+    return {
+        layer: Activity([rows(layer, use) for use in own], examples, passes.batch_size)
         for layer, own in layers.items()
-    ]
+    }
 
 
 def gradients_at(
@@ -129,7 +131,7 @@ def check_layers(
     """
     truth = [tf.cast(gradient, dtype) for gradient in gradients_at(variables, *passes.starts[0])]
     finite = tf.reduce_all([tf.math.is_finite(tf.reduce_sum(v)) for v in passes.starts[0][1]])
-    for layer, activity in zip(layers, backpropagate(passes, layers, dtype), strict=True):
+    for layer, activity in backpropagate(passes, layers, dtype).items():
         if activity.uses[0].use.kind == "opaque":
             continue
         error = tf.norm(sum(rows.summed_gradient() for rows in activity.uses) - layer.stack(truth))

@@ -7,19 +7,21 @@ import numpy as np
 import tensorflow as tf
 
 from acktr.curvature.capture import replicas
-from acktr.curvature.capture.discovery import Discovery
-from acktr.curvature.capture.estimator import check_layers, plan_passes
+from acktr.curvature.capture.discovery import Discovery, discover
+from acktr.curvature.capture.estimator import backpropagate, check_layers, plan_passes
 from acktr.curvature.capture.logits import check_logit_values
 from acktr.curvature.capture.loss_state import LossState, Writes
 from acktr.curvature.capture.tracing import LossFunction, Trace, Tracer
+from acktr.curvature.capture.variables import Variables
+from acktr.curvature.choice import BlockChooser
 from acktr.curvature.fisher import Fisher, Statistics
-from acktr.curvature.recipe import Recipe
 from acktr.curvature.teamwork import team_mean
 from acktr.errors import InputError
 from acktr.kfac_utils import Vector, dims, scaled
 from acktr.runtime.graphs import GraphFunction
+from acktr.runtime.team import Team
 
-Batch = Sequence[Any]
+Arguments = Sequence[Any]  # of the loss function: one batch
 _NOISY_PREDICTIONS = (
     "measure_kl needs the same predictions each time that the loss runs on a batch. "
     "Turn off dropout and other noise, draw it with Keras layers, or turn off measure_kl."
@@ -49,7 +51,10 @@ class Observer:
     def __init__(
         self,
         loss_fn: LossFunction,
-        recipe: Recipe,
+        variables: Variables,
+        chooser: BlockChooser,
+        team: Team,
+        *,
         mode: str,
         subsample: int | None,
         seed: int,
@@ -57,12 +62,13 @@ class Observer:
         checks: bool,
     ) -> None:
         self._trace, self.state = Tracer(loss_fn), LossState()
-        self._recipe, self._mode, self._subsample, self._measures_kl = recipe, mode, subsample, measures_kl
+        self._variables, self._chooser, self._team = variables, chooser, team
+        self._mode, self._subsample, self._measures_kl = mode, subsample, measures_kl
         self._stream = int(np.random.default_rng(seed).integers(2**30))
         self._survey: Survey | None = None
         self._checks, self._check = checks, GraphFunction(self._trace_check)
 
-    def survey(self, batch: Batch) -> Survey:
+    def survey(self, batch: Arguments) -> Survey:
         """Traces the loss, without running it, to find its layers."""
         try:
             self._check.trace(batch)
@@ -73,7 +79,7 @@ class Observer:
         assert self._survey is not None
         return self._survey
 
-    def check(self, batch: Batch) -> tf.Tensor | bool:
+    def check(self, batch: Arguments) -> tf.Tensor | bool:
         """Raises unless, on this batch, the layers reproduce the gradient and the KL can be measured.
 
         Returns whether that settles it. A batch that is not finite proves nothing.
@@ -85,40 +91,41 @@ class Observer:
                 raise
             raise InputError(error.message.split("assertion failed: [")[1].split("]\n")[0]) from None
 
-    def statistics(self, fisher: Fisher, batch: Batch, whole: Trace | None = None) -> Statistics:
+    def statistics(self, fisher: Fisher, batch: Arguments, whole: Trace | None = None) -> Statistics:
         """`whole` is the trace of the whole batch, if there is one already."""
         seed = self._stateless_seed(fisher.updates)
         with self.state.preserved():
             trace = whole if whole and not self._subsample else self._trace(self._sample(batch, seed))
-            found = self._recipe.discover(trace.outputs, trace.tags)
-            return fisher.statistics(plan_passes(trace.predictions, self._mode, seed), found)
+            found = discover(trace.outputs, self._variables, self._chooser, trace.tags)
+            passes = plan_passes(trace.predictions, self._mode, seed)
+            return fisher.statistics(backpropagate(passes, found.layers, self._variables.dtype))
 
-    def observe(self, fisher: Fisher, batch: Batch) -> tuple[Observation, Writes]:
+    def observe(self, fisher: Fisher, batch: Arguments) -> tuple[Observation, Writes]:
         """Also returns what the loss would have written. If that is not finite, neither is the loss."""
         with self.state.preserved() as before:
-            trace, dtype = self._trace(batch), self._recipe.options.dtype
+            trace, dtype = self._trace(batch), self._variables.dtype
             writes = Writes(before, self.state.read())
-            gradients = tf.gradients(trace.loss, self._recipe.variables.values)
+            gradients = tf.gradients(trace.loss, self._variables.values)
         statistics = self.statistics(fisher, batch, trace)
         examples = tf.cast(trace.predictions[0].count(), dtype)
         loss = tf.where(writes.spoil(), tf.constant(np.nan, dtype), tf.cast(trace.loss, dtype))
         sums = [None if gradient is None else scaled(gradient, examples, dtype) for gradient in gradients]
         return Observation(loss * examples, sums, examples, statistics), writes
 
-    def kl_from_now(self, batch: Batch) -> Callable[[], tf.Tensor]:
+    def kl_from_now(self, batch: Arguments) -> Callable[[], tf.Tensor]:
         """A function that measures the mean KL from the present predictions to those when it is called."""
         before = self._predict(batch)
-        return lambda: team_mean(self._recipe.team, [self._kl(before, self._predict(batch))])[0]
+        return lambda: team_mean(self._team, [self._kl(before, self._predict(batch))])[0]
 
-    def _predict(self, batch: Batch) -> Trace:
+    def _predict(self, batch: Arguments) -> Trace:
         with self.state.preserved():
             return self._trace(batch)
 
     def _kl(self, before: Trace, after: Trace) -> tf.Tensor:
-        pairs, dtype = zip(before.predictions, after.predictions, strict=True), self._recipe.options.dtype
+        pairs, dtype = zip(before.predictions, after.predictions, strict=True), self._variables.dtype
         return sum(tf.cast(old.coefficient * old.average(old.kl(new)), dtype) for old, new in pairs)
 
-    def _survey_with_autograph(self, batch: Batch) -> None:
+    def _survey_with_autograph(self, batch: Arguments) -> None:
         """AutoGraph hides nested functions' layers, so it stays on only if it helps."""
         was_on, self._trace.autograph = self._trace.autograph, True
         try:
@@ -127,7 +134,7 @@ class Observer:
             self._trace.autograph = was_on
             raise
 
-    def _trace_check(self, batch: Batch) -> tf.Tensor | bool:
+    def _trace_check(self, batch: Arguments) -> tf.Tensor | bool:
         seed = self._stateless_seed(0)
         batch = self._sample(batch, seed)
         with self.state.preserved():
@@ -137,7 +144,7 @@ class Observer:
                 return True
             check_logit_values(trace.predictions)
             passes = plan_passes(trace.predictions, "curvature_prop", seed)  # one pass reaches every head
-            variables = self._recipe.variables
+            variables = self._variables
             conclusive = check_layers(passes, survey.found.layers, variables.values, variables.dtype)
         if self._measures_kl:
             noise = self._kl(trace, self._predict(batch))
@@ -145,27 +152,24 @@ class Observer:
         return conclusive
 
     def _survey_of(self, trace: Trace) -> Survey:
-        found = self._recipe.discover(trace.outputs, trace.tags)
+        found = discover(trace.outputs, self._variables, self._chooser, trace.tags)
         constants = [tensor for prediction in trace.predictions for tensor in prediction.constants]
-        unmodelled = self._feeding([trace.loss], found.unreached) | self._feeding(
-            constants, range(len(self._recipe.variables))
-        )
-        return Survey(found, sorted(unmodelled))
+        unpredicted = self._feeding([trace.loss], found.unreached)
+        taken_as_fixed = self._feeding(constants, range(len(self._variables)))
+        return Survey(found, sorted(unpredicted | taken_as_fixed))
 
     def _feeding(self, tensors: Sequence[tf.Tensor], candidates: Sequence[int]) -> set[int]:
         """Those of the candidate variables that get a gradient from the tensors."""
         if not (tensors and candidates):
             return set()
-        gradients = tf.gradients(
-            list(tensors), [self._recipe.variables.values[index] for index in candidates]
-        )
+        gradients = tf.gradients(list(tensors), [self._variables.values[index] for index in candidates])
         return {index for index, gradient in zip(candidates, gradients, strict=True) if gradient is not None}
 
     def _stateless_seed(self, update: tf.Variable | int) -> tf.Tensor:
         """Distributions add their own number to the second entry."""
         return tf.stack([tf.cast(update, tf.int32), self._stream + replicas.replica_id() * 256])
 
-    def _sample(self, batch: Batch, seed: tf.Tensor) -> Batch:
+    def _sample(self, batch: Arguments, seed: tf.Tensor) -> Arguments:
         """A random `subsample` of the examples, which lie along the first axis of every tensor."""
         tensors = [item for item in tf.nest.flatten(batch) if tf.is_tensor(item) and item.shape.rank]
         if not self._subsample or not tensors:
@@ -186,12 +190,12 @@ class LastBatch:
     """Each replica's latest batch, for as long as it can be used: in the graph in which it was given."""
 
     def __init__(self) -> None:
-        self._given: dict[int, tuple[Batch, tf.Graph | None]] = {}
+        self._given: dict[int, tuple[Arguments, tf.Graph | None]] = {}
 
-    def remember(self, batch: Batch) -> None:
+    def remember(self, batch: Arguments) -> None:
         self._given[replicas.replica_id()] = batch, _graphs()[0]
 
-    def recall(self) -> Batch:
+    def recall(self) -> Arguments:
         batch, graph = self._given.get(replicas.replica_id(), (None, None))
         if batch is None or graph not in _graphs():
             raise RuntimeError(

@@ -1,19 +1,12 @@
 """Chooses and builds the block for each layer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-
-import tensorflow as tf
 
 from acktr.curvature import blocks, series
 from acktr.curvature.blocks import Block, BlockOptions
-from acktr.curvature.capture.discovery import Discovery, discover
-from acktr.curvature.capture.tags import Tag
-from acktr.curvature.capture.variables import Variables
 from acktr.curvature.layers import KINDS, Layer
-from acktr.curvature.queue import Period
 from acktr.errors import InputError, require_range
-from acktr.runtime.team import ALONE, Team
 
 BLOCKS: Mapping[str, type[Block]] = {
     "kronecker": blocks.Kronecker,
@@ -41,25 +34,17 @@ BlockChoice = str | type[Block]
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """How to build the curvature of some variables, once their layers are known."""
+class BlockChooser:
+    """The user's choices of block. A variable is known by its position, and its own choice comes first."""
 
-    variables: Variables
     options: BlockOptions
-    decay: float
     by_variable: Mapping[int, BlockChoice]
     by_kind: Mapping[str, BlockChoice]
     weight_decay: Mapping[int, float]
     join_biases: bool
-    period: Period | None
-    lag: int | None
-    team: Team = ALONE
 
     def __post_init__(self) -> None:
-        require_range("stats_decay", self.decay, 0, 1)
         require_range("max_factor_size", self.options.max_factor_size, 1)
-        require_range("decompose_every", None if callable(self.period) else self.period, 1)
-        require_range("decomposition_lag", self.lag, 0)
         for weight_decay in self.weight_decay.values():
             require_range("weight_decay", weight_decay, 0)
         for choice in (*self.by_variable.values(), *self.by_kind.values()):
@@ -67,17 +52,12 @@ class Recipe:
         for kind in set(self.by_kind) - set(KINDS):
             raise InputError(f"Unknown kind of layer {kind!r}. Choose from: {', '.join(KINDS)}.")
 
-    def discover(self, outputs: Sequence[tf.Tensor], tags: Sequence[Tag] = ()) -> Discovery:
-        """The layers behind `outputs`, taken apart wherever the chosen blocks need that."""
-        return discover(outputs, self.variables, tags, self._joins, self._needs_structure)
-
     def block(self, layer: Layer) -> Block:
+        """A new block for the layer. The curvature of its weight decay adds to its damping."""
         variable = layer.pieces[0].variable
         block = self._block_class(variable, layer.kind)
-        if block.needs_structure and layer.kind not in block.kinds:
-            suitable = [
-                n for n, other in BLOCKS.items() if layer.kind in other.kinds or not other.needs_structure
-            ]
+        if not _suits(block, layer.kind):
+            suitable = [name for name, other in BLOCKS.items() if _suits(other, layer.kind)]
             raise InputError(
                 f"{layer.name}: a {block_name(block)} block does not suit this {layer.kind} layer. "
                 f"Choose from: {', '.join(suitable)}."
@@ -87,20 +67,26 @@ class Recipe:
         weight_decay = self.weight_decay.get(variable, 0.0)
         return block(layer, replace(self.options, damping=lambda: self.options.damping() + weight_decay))
 
-    def _block_class(self, variable: int, kind: str) -> type[Block]:
-        return _look_up(self.by_variable.get(variable) or self.by_kind.get(kind) or _DEFAULTS[kind])
-
-    def _needs_structure(self, variable: int, kind: str) -> bool:
+    def needs_structure(self, variable: int, kind: str) -> bool:
+        """Whether the variable's block wants rows, or only the batch's summed gradient."""
         return self._block_class(variable, kind).needs_structure
 
-    def _joins(self, weight: int, kind: str, shift: int) -> bool:
+    def joins(self, weight: int, kind: str, shift: int) -> bool:
+        """Whether a kernel or a scale shares its block with the shift that follows it."""
         block = self._block_class(weight, kind)
         agreed = _look_up(self.by_variable.get(shift, block)) is block
         return agreed and block.joins and (self.join_biases or kind == "scale_shift")
 
+    def _block_class(self, variable: int, kind: str) -> type[Block]:
+        return _look_up(self.by_variable.get(variable) or self.by_kind.get(kind) or _DEFAULTS[kind])
+
 
 def block_name(block: type[Block]) -> str:
     return next((name for name, known in BLOCKS.items() if known is block), block.__name__)
+
+
+def _suits(block: type[Block], kind: str) -> bool:
+    return kind in block.kinds or not block.needs_structure
 
 
 def _look_up(choice: BlockChoice) -> type[Block]:
