@@ -1,14 +1,16 @@
 """The K-FAC optimizer: natural-gradient steps, with momentum, inside a KL trust region.
 
 A step has three stages. `Observer` traces the loss for gradients and curvature statistics, `Fisher` averages
-and decomposes those, and `Descent` turns the gradients into a step.
+and decomposes those, and `Descent` turns the gradients into a step. `_Graphs` joins them into TensorFlow
+graphs, and `KfacOptimizer` is what the user calls.
 """
 
 import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -17,6 +19,7 @@ from acktr.curvature.blocks import BlockOptions
 from acktr.curvature.capture import replicas
 from acktr.curvature.capture.discovery import warn_of_fallbacks
 from acktr.curvature.capture.estimator import MODES
+from acktr.curvature.capture.loss_state import Writes
 from acktr.curvature.capture.observer import Arguments, LastBatch, Observation, Observer
 from acktr.curvature.capture.tracing import LossFunction
 from acktr.curvature.capture.variables import PerVariable, Variables
@@ -35,6 +38,89 @@ __all__ = ["KfacOptimizer", "Proposal", "StepInfo"]
 
 _NO_STATISTICS = f"{NO_STATISTICS}, with update_statistics or step."
 _as_written = tf.autograph.experimental.do_not_convert  # spares a caller's AutoGraph from rewriting all this
+
+
+def _graph(method: Callable[..., Any]) -> Any:
+    """Runs a method of `_Graphs` as a graph."""
+    return functools.cached_property(lambda self: GraphFunction(functools.partial(method, self)))
+
+
+def _compilable_graph(method: Callable[..., Any]) -> Any:
+    """Runs it as a graph that XLA may compile. XLA cannot call out to the queue of decompositions."""
+    return functools.cached_property(
+        lambda self: GraphFunction(functools.partial(method, self), self.jit_compile)
+    )
+
+
+@dataclass(eq=False)
+class _Graphs:
+    """A step and its parts, for an optimizer that knows its layers."""
+
+    observer: Observer
+    fisher: Fisher
+    descent: Descent
+    measure_kl: bool
+    jit_compile: bool
+
+    @_graph
+    def step(self, batch: Arguments) -> StepInfo:
+        return self.step_in_replica(batch)
+
+    def step_in_replica(self, batch: Arguments) -> StepInfo:
+        """The whole step. It is no graph of its own, because replicas cannot meet inside one."""
+        observed, writes = self.observe(batch)
+        info = replicas.once(self.learn, observed, batch if self.measure_kl else ())
+        self.observer.state.commit(writes, info.skipped)
+        return info
+
+    def learn(self, observed: Observation, batch: Arguments) -> StepInfo:
+        """Updates the curvature and takes a step, from the sums over all replicas."""
+        mean = tf.math.reciprocal_no_nan(observed.examples)
+        self.average(observed.statistics)
+        self.refresh()
+        # A loss that is not finite may still have a finite gradient, which is not to be trusted.
+        gradients = scale_all(observed.gradients, tf.where(tf.math.is_finite(observed.loss), mean, math.nan))
+        return self.descend(gradients, batch)._replace(loss=observed.loss * mean)
+
+    @_compilable_graph
+    def observe(self, batch: Arguments) -> tuple[Observation, Writes]:
+        return self.observer.observe(self.fisher, batch)
+
+    @_compilable_graph
+    def statistics(self, batch: Arguments) -> Statistics:
+        return self.observer.statistics(self.fisher, batch)
+
+    @_compilable_graph
+    def average(self, statistics: Statistics) -> None:
+        self.fisher.update(statistics)
+
+    @_graph
+    def refresh(self) -> None:
+        self.fisher.refresh()
+
+    @_compilable_graph
+    def multiply(self, vectors: Vectors, power: float) -> Vectors:
+        return self.fisher.multiply(vectors, power)
+
+    @_compilable_graph
+    def whiten_and_clip(self, gradients: Vectors) -> Vectors:
+        return self.descent.whiten_and_clip(self.fisher, gradients)[0]
+
+    @_compilable_graph
+    def propose(self, gradients: Vectors) -> Proposal:
+        return self.descent.propose(self.fisher, gradients)
+
+    @_compilable_graph
+    def apply(self, proposal: Proposal, batch: Arguments) -> StepInfo:
+        return self._move(proposal, batch)
+
+    @_compilable_graph
+    def descend(self, gradients: Vectors, batch: Arguments) -> StepInfo:
+        return self._move(self.descent.propose(self.fisher, gradients), batch)
+
+    def _move(self, proposal: Proposal, batch: Arguments) -> StepInfo:
+        kl_from_now = functools.partial(self.observer.kl_from_now, batch) if self.measure_kl else None
+        return self.descent.apply(self.fisher, proposal, kl_from_now)
 
 
 def _adjustable(name: str) -> property:
@@ -116,7 +202,7 @@ class KfacOptimizer(tf.Module):
         if cold_learning_rate is not None and not cold_steps:
             raise InputError("cold_learning_rate does nothing without cold_steps. Give both, or neither.")
         require_range("subsample", subsample, 1)
-        self._variables, self._measure_kl, self._calls = Variables(variables), measure_kl, _Calls()
+        self._variables, self._measure_kl, self._jit_compile = Variables(variables), measure_kl, jit_compile
         if frozen := self._variables.frozen:
             raise InputError(
                 f"{frozen[0]} is not trainable. Leave it out, as does model.trainable_variables."
@@ -141,7 +227,7 @@ class KfacOptimizer(tf.Module):
             join_biases=join_biases,
         )
         self._upkeep = Upkeep(stats_decay, decompose_every, decomposition_lag, _team)
-        self._observer = observer = Observer(
+        self._observer = Observer(
             loss_fn,
             self._variables,
             self._chooser,
@@ -152,21 +238,9 @@ class KfacOptimizer(tf.Module):
             measures_kl=measure_kl,
             checks=check,
         )
-
-        # XLA cannot call out to the queue, so only the graphs on either side of it are compiled.
-        graph = functools.partial(GraphFunction, jit_compile=jit_compile)
-        self._observe = graph(lambda batch: observer.observe(self._fisher, batch))
-        self._gather = graph(lambda batch: observer.statistics(self._fisher, batch))
-        self._average = graph(lambda statistics: self._fisher.update(statistics))
-        self._refresh = GraphFunction(lambda: self._fisher.refresh())
-        self._multiply = graph(lambda vectors, power: self._fisher.multiply(vectors, power))
-        self._whiten_and_clip = graph(
-            lambda gradients: self._descent.whiten_and_clip(self._fisher, gradients)[0]
-        )
-        self._propose = graph(lambda gradients: self._descent.propose(self._fisher, gradients))
-        self._apply = graph(self._move)
-        self._descend = graph(lambda g, batch: self._move(self._descent.propose(self._fisher, g), batch))
-        self._step = GraphFunction(self._observe_and_learn)
+        self._graphs: _Graphs | None = None  # until `build`
+        self._checked = self._gave_statistics = False
+        self._last_batch = LastBatch()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED_SETTINGS:
@@ -193,19 +267,18 @@ class KfacOptimizer(tf.Module):
     @property
     def statistics_finite(self) -> tf.Variable:
         """Whether the latest statistics were. Steps are skipped while they are not."""
-        self._require_built()
-        return self._fisher.last_update_finite
+        return self._built.fisher.last_update_finite
 
     @property
     def seconds_waited(self) -> float:
         """For background decompositions that were late. If it grows, raise `decomposition_lag`."""
-        queues = self._fisher.queues if hasattr(self, "_fisher") else []
+        queues = self._graphs.fisher.queues if self._graphs else []
         return sum(queue.worker.seconds_waited for queue in queues)
 
     @property
     def seconds_decomposing(self) -> float:
         """For the decompositions that were not in the background. If it grows, raise `decompose_every`."""
-        queues = self._fisher.queues if hasattr(self, "_fisher") else []
+        queues = self._graphs.fisher.queues if self._graphs else []
         return sum(queue.worker.seconds_computed for queue in queues)
 
     @_as_written
@@ -213,42 +286,45 @@ class KfacOptimizer(tf.Module):
         """Updates the statistics from `loss_fn(*batch)`, then takes one step on its gradient."""
         self.build(*batch)
         with self._decomposition_errors():
-            info = self._observe_and_learn(batch) if replicas.in_replica() else self._step(batch)
+            info = self._built.step_in_replica(batch) if replicas.in_replica() else self._built.step(batch)
         return self._watched(info)
 
     @_as_written
     def build(self, *batch: Any) -> None:
         """Finds the layers and creates the state. The first call with a batch does this unasked."""
-        if self._calls.checked:
+        if self._checked:
             return
         found, unmodelled = self._observer.survey(batch)
         checked = tf.executing_eagerly() and bool(self._observer.check(batch))
 
         def create(*_: Any) -> None:
-            if not hasattr(self, "_fisher"):
+            if self._graphs is None:
                 warn_of_fallbacks(found, unmodelled, self._variables, self._chooser)
                 with tf.init_scope():
                     self._fisher = Fisher(self._variables, found.layers, self._chooser, self._upkeep)
-            self._calls.checked = checked
+                self._graphs = _Graphs(
+                    self._observer, self._fisher, self._descent, self._measure_kl, self._jit_compile
+                )
+            self._checked = checked
 
         def check() -> None:
             self._observer.check(batch)
 
         replicas.once(create)
         if not tf.executing_eagerly():  # there are no values to check until the caller's graph runs
-            tf.cond(tf.equal(self._fisher.updates, 0), check, lambda: None)
+            tf.cond(tf.equal(self._built.fisher.updates, 0), check, lambda: None)
 
     def describe(self) -> str:
         """A table of each variable's block, factor sizes and memory."""
-        if not hasattr(self, "_fisher"):
+        if self._graphs is None:
             return "No batch has been seen yet, so the layers are unknown. Call build or step first."
-        return self._fisher.describe()
+        return self._graphs.fisher.describe()
 
     @_as_written
     def update_statistics(self, *batch: Any) -> None:
         """Averages one batch's curvature into the factors."""
         if self._measure_kl:
-            self._calls.last_batch.remember(batch)
+            self._last_batch.remember(batch)
         self.apply_statistics(self.compute_statistics(*batch))
 
     @_as_written
@@ -256,18 +332,19 @@ class KfacOptimizer(tf.Module):
         """Nested sums and counts. Those of several batches add, with `tf.nest.map_structure(tf.add, …)`."""
         self.build(*batch)
         self._observer.state.settle()
-        return self._gather(batch)
+        return self._built.statistics(batch)
 
     @_as_written
     def apply_statistics(self, statistics: Statistics) -> None:
         """Averages statistics in. Non-finite ones are dropped, and steps skipped until finite ones come."""
 
-        def average(total: Statistics, _: Any) -> None:
-            self._average(total)
-            self._skips.statistics(self._fisher.last_update_finite)
+        graphs = self._built
 
-        self._require_built()
-        self._calls.gave_statistics = True
+        def average(total: Statistics, _: Any) -> None:
+            graphs.average(total)
+            self._skips.statistics(graphs.fisher.last_update_finite)
+
+        self._gave_statistics = True
         replicas.once(average, statistics)
 
     @_as_written
@@ -284,7 +361,7 @@ class KfacOptimizer(tf.Module):
             )
         ordered = self._variables.arrange(zip(vectors, self._variables.values, strict=True))
         self._prepare()
-        return self._variables.select(self._multiply(ordered, float(power)), self._variables.values)
+        return self._variables.select(self._built.multiply(ordered, float(power)), self._variables.values)
 
     @_as_written
     def getKfacPrecondUpdates(self, gradlist: Sequence[Any], varlist: Sequence[Any]) -> Vectors:
@@ -293,7 +370,7 @@ class KfacOptimizer(tf.Module):
             raise InputError(f"Got {len(gradlist)} gradients for {len(varlist)} variables.")
         gradients = self._variables.arrange(zip(gradlist, varlist, strict=True))
         self._prepare()
-        return self._variables.select(self._whiten_and_clip(gradients), varlist)
+        return self._variables.select(self._built.whiten_and_clip(gradients), varlist)
 
     @_as_written
     def apply_gradients(
@@ -302,8 +379,8 @@ class KfacOptimizer(tf.Module):
         """Takes one step. The KL is measured on `batch`, by default that of the last `update_statistics`."""
 
         def descend(gradients: Vectors, batch: Arguments) -> StepInfo:
-            self._prepare(require_statistics=not self._calls.gave_statistics)  # if all were dropped, skip
-            return self._descend(gradients, batch)
+            self._prepare(require_statistics=not self._gave_statistics)  # if all were dropped, skip
+            return self._built.descend(gradients, batch)
 
         gradients = self._variables.arrange(grads_and_vars)
         if replicas.in_replica():
@@ -316,60 +393,44 @@ class KfacOptimizer(tf.Module):
     def propose_step(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Proposal:
         """The step that `apply_gradients` would try. Neither the weights nor the momentum change."""
         self._prepare()
-        return self._propose(self._variables.arrange(grads_and_vars))
+        return self._built.propose(self._variables.arrange(grads_and_vars))
 
     @_as_written
     def apply_step(self, proposal: Proposal, batch: Arguments | None = None) -> StepInfo:
         """Takes a proposed step. `batch` is as for `apply_gradients`."""
-        info = self._apply(proposal, self._kl_batch(batch))
+        info = self._built.apply(proposal, self._kl_batch(batch))
         self._observer.state.settle(info.skipped)
         return self._watched(info)
 
-    def _observe_and_learn(self, batch: Arguments) -> StepInfo:
-        observed, writes = self._observe(batch)
-        info = replicas.once(self._learn, observed, batch if self._measure_kl else ())
-        self._observer.state.commit(writes, info.skipped)
-        return info
-
-    def _learn(self, observed: Observation, batch: Arguments) -> StepInfo:
-        mean = tf.math.reciprocal_no_nan(observed.examples)
-        self._average(observed.statistics)
-        self._refresh()
-        # A loss that is not finite may still have a finite gradient, which is not to be trusted.
-        gradients = scale_all(observed.gradients, tf.where(tf.math.is_finite(observed.loss), mean, math.nan))
-        return self._descend(gradients, batch)._replace(loss=observed.loss * mean)
+    @property
+    def _built(self) -> _Graphs:
+        if self._graphs is None:
+            raise RuntimeError(_NO_STATISTICS)
+        return self._graphs
 
     def _watched(self, info: StepInfo) -> StepInfo:
-        evidence = functools.partial(self._descent.explain_skip, self._fisher, info.vFv, info.loss)
+        evidence = functools.partial(self._descent.explain_skip, self._built.fisher, info.vFv, info.loss)
         replicas.once(lambda *_: self._skips.step(info.skipped, evidence))
         return info
-
-    def _move(self, proposal: Proposal, batch: Arguments) -> StepInfo:
-        kl_from_now = functools.partial(self._observer.kl_from_now, batch) if self._measure_kl else None
-        return self._descent.apply(self._fisher, proposal, kl_from_now)
 
     def _kl_batch(self, batch: Arguments | None) -> Arguments:
         if not self._measure_kl:
             return ()
         if not isinstance(batch, Sequence | None):
             raise InputError("batch must be a tuple of the loss function's arguments, such as (x,).")
-        return self._calls.last_batch.recall() if batch is None else batch
-
-    def _require_built(self) -> None:
-        if not hasattr(self, "_fisher"):
-            raise RuntimeError(_NO_STATISTICS)
+        return self._last_batch.recall() if batch is None else batch
 
     def _prepare(self, require_statistics: bool = True) -> None:
         """Brings the decompositions up to date, waiting for the first."""
-        self._require_built()
+        updates = self._built.fisher.updates
         if replicas.in_replica():
             raise RuntimeError("The curvature is shared by all replicas: call this outside strategy.run.")
         if require_statistics and not tf.executing_eagerly():
-            tf.debugging.Assert(self._fisher.updates > 0, [_NO_STATISTICS])
-        elif require_statistics and self._fisher.updates == 0:
+            tf.debugging.Assert(updates > 0, [_NO_STATISTICS])
+        elif require_statistics and updates == 0:
             raise RuntimeError(_NO_STATISTICS)
         with self._decomposition_errors():
-            self._refresh()
+            self._built.refresh()
 
     @contextlib.contextmanager
     def _decomposition_errors(self) -> Iterator[None]:
@@ -377,17 +438,9 @@ class KfacOptimizer(tf.Module):
         try:
             yield
         except tf.errors.OpError:
-            if failure := self._fisher.take_failure():
+            if failure := self._built.fisher.take_failure():
                 raise failure from None
             raise
 
 
 _FIXED_SETTINGS = {*inspect.signature(KfacOptimizer).parameters, "lr"} - {*dir(KfacOptimizer), "_team"}
-
-
-class _Calls:
-    """What the optimizer remembers of earlier calls, out of a checkpoint's sight."""
-
-    def __init__(self) -> None:
-        self.checked = self.gave_statistics = False
-        self.last_batch = LastBatch()
