@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,10 +18,11 @@ import tensorflow as tf
 
 from acktr.curvature.blocks import BlockOptions
 from acktr.curvature.capture import replicas
+from acktr.curvature.capture.checkpoints import as_module
 from acktr.curvature.capture.discovery import warn_of_fallbacks
 from acktr.curvature.capture.estimator import MODES
 from acktr.curvature.capture.loss_state import Writes
-from acktr.curvature.capture.observer import Arguments, LastBatch, Observation, Observer
+from acktr.curvature.capture.observer import Arguments, LastBatch, Observation, Observer, Survey
 from acktr.curvature.capture.tracing import LossFunction
 from acktr.curvature.capture.variables import PerVariable, Variables
 from acktr.curvature.choice import DEFAULT_MAX_FACTOR_SIZE, BlockChoice, BlockChooser
@@ -29,6 +31,7 @@ from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics, Upkeep
 from acktr.curvature.hyperparameters import Schedule
 from acktr.curvature.queue import Period
 from acktr.curvature.skips import DEFAULT_MAX_SKIPS, SkipWatch
+from acktr.curvature.state import by_path, without_aliases
 from acktr.errors import InputError, require_range
 from acktr.kfac_utils import Vectors, scale_all
 from acktr.runtime.graphs import GraphFunction
@@ -125,8 +128,8 @@ class _Graphs:
 
 def _adjustable(name: str) -> property:
     return property(
-        lambda self: getattr(self._descent, name)(),
-        lambda self, value: getattr(self._descent, name).assign(value),
+        lambda self: getattr(self._stepper, name)(),
+        lambda self, value: getattr(self._stepper, name).assign(value),
     )
 
 
@@ -209,17 +212,17 @@ class KfacOptimizer(tf.Module):
             )
         self._skips = SkipWatch(max_skips)
         cold = ColdStart(cold_steps, cold_learning_rate, cold_max_norm)
-        # The attributes that lead to variables, here and below, are the keys of users' checkpoints.
         with tf.init_scope():
             bound = math.inf if max_kl is None else max_kl
-            self._descent = Descent(self._variables, learning_rate, bound, damping, momentum, cold)
+            self._stepper = Descent(self._variables, learning_rate, bound, damping, momentum, cold)
+            self._descent = as_module(self._stepper.state())  # for tf.train.Checkpoint, under this name
 
         if not isinstance(weight_decay, Iterable):
             weight_decay = [(variable, weight_decay) for variable in self._variables.values]
         dtype, max_rows = self._variables.dtype, subsample and 100 * subsample
         self._chooser = BlockChooser(
             BlockOptions(
-                self._descent.damping, dtype, factored_damping, balance_damping, max_factor_size, max_rows
+                self._stepper.damping, dtype, factored_damping, balance_damping, max_factor_size, max_rows
             ),
             by_variable=self._variables.by_position(blocks),
             by_kind=default_blocks or {},
@@ -258,11 +261,11 @@ class KfacOptimizer(tf.Module):
     @property
     def iterations(self) -> tf.Variable:
         """Steps taken: the argument of schedules."""
-        return self._descent.iterations
+        return self._stepper.iterations
 
     @property
     def skipped_steps(self) -> tf.Variable:
-        return self._descent.skipped_steps
+        return self._stepper.skipped_steps
 
     @property
     def statistics_finite(self) -> tf.Variable:
@@ -294,17 +297,12 @@ class KfacOptimizer(tf.Module):
         """Finds the layers and creates the state. The first call with a batch does this unasked."""
         if self._checked:
             return
-        found, unmodelled = self._observer.survey(batch)
+        survey = self._observer.survey(batch)
         checked = tf.executing_eagerly() and bool(self._observer.check(batch))
 
         def create(*_: Any) -> None:
             if self._graphs is None:
-                warn_of_fallbacks(found, unmodelled, self._variables, self._chooser)
-                with tf.init_scope():
-                    self._fisher = Fisher(self._variables, found.layers, self._chooser, self._upkeep)
-                self._graphs = _Graphs(
-                    self._observer, self._fisher, self._descent, self._measure_kl, self._jit_compile
-                )
+                self._graphs = self._create_graphs(survey)
             self._checked = checked
 
         def check() -> None:
@@ -319,6 +317,12 @@ class KfacOptimizer(tf.Module):
         if self._graphs is None:
             return "No batch has been seen yet, so the layers are unknown. Call build or step first."
         return self._graphs.fisher.describe()
+
+    def state(self) -> dict[str, tf.Variable]:
+        """Every variable that the optimizer keeps, by a lasting name. Those of the curvature need `build`."""
+        curvature = self._graphs.fisher.state() if self._graphs else {}
+        state = without_aliases(by_path(descent=self._stepper.state(), fisher=curvature))
+        return {re.sub("/_+", "/", path): variable for path, variable in state.items()}
 
     @_as_written
     def update_statistics(self, *batch: Any) -> None:
@@ -402,6 +406,13 @@ class KfacOptimizer(tf.Module):
         self._observer.state.settle(info.skipped)
         return self._watched(info)
 
+    def _create_graphs(self, survey: Survey) -> _Graphs:
+        warn_of_fallbacks(survey.found, survey.unmodelled, self._variables, self._chooser)
+        with tf.init_scope():
+            fisher = Fisher(self._variables, survey.found.layers, self._chooser, self._upkeep)
+            self._fisher = as_module(fisher.state())  # a checkpoint that was read earlier fills it now
+        return _Graphs(self._observer, fisher, self._stepper, self._measure_kl, self._jit_compile)
+
     @property
     def _built(self) -> _Graphs:
         if self._graphs is None:
@@ -409,7 +420,7 @@ class KfacOptimizer(tf.Module):
         return self._graphs
 
     def _watched(self, info: StepInfo) -> StepInfo:
-        evidence = functools.partial(self._descent.explain_skip, self._built.fisher, info.vFv, info.loss)
+        evidence = functools.partial(self._stepper.explain_skip, self._built.fisher, info.vFv, info.loss)
         replicas.once(lambda *_: self._skips.step(info.skipped, evidence))
         return info
 

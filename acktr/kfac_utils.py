@@ -131,11 +131,10 @@ class Moment(NamedTuple):
     count: tf.Tensor
 
 
-class MovingAverage(tf.Module):
+class MovingAverage:
     """S/w, where S ← ρS + X and w ← ρw + 1 both start at zero, so early values are unbiased."""
 
     def __init__(self, shape: Sequence[int], dtype: tf.DType) -> None:
-        super().__init__()
         self.total = tf.Variable(tf.zeros(shape, dtype), trainable=False)
         self.weight = tf.Variable(tf.zeros([], dtype), trainable=False)
 
@@ -146,3 +145,6 @@ class MovingAverage(tf.Module):
 
     def value(self) -> tf.Tensor:
         return self.total * tf.math.reciprocal_no_nan(self.weight)
+
+    def state(self) -> dict[str, tf.Variable]:
+        return {"total": self.total, "weight": self.weight}

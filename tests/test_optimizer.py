@@ -9,7 +9,9 @@ import tensorflow as tf
 from kfac_helpers import classifier, estimated, flat, gradients, variable
 
 from acktr import KfacOptimizer
+from acktr.curvature import FactoredBlock
 from acktr.distributions import Categorical, Gaussian
+from acktr.kfac_utils import Moment, MovingAverage
 
 
 def weights_after(drive, steps=3, problem=classifier, **options):
@@ -364,3 +366,66 @@ def test_a_checkpoint_of_format_1_opens_whole():
         optimizer.step(*batch)
     status.assert_consumed()
     np.testing.assert_allclose(flat(variables), weights_after(by_step, steps=6, **STORED), atol=1e-9)
+
+
+def test_the_state_has_the_names_of_format_1():
+    loss_fn, variables, batch = classifier()
+    optimizer = KfacOptimizer(loss_fn, variables, **STORED)
+    assert {name.partition("/")[0] for name in optimizer.state()} == {"descent"}
+    optimizer.build(*batch)
+    stored = tf.train.list_variables(str(Path(__file__).parent / "data/formats/1/optimizer"))
+    expected = {
+        name.replace("/_", "/").removeprefix("optimizer/").partition("/.ATTRIBUTES")[0]: shape
+        for name, shape in stored
+        if name.startswith("optimizer/")
+    }
+    assert {name: variable.shape for name, variable in optimizer.state().items()} == expected
+
+
+def test_the_state_names_a_series_block_and_the_cold_rate_and_leaves_out_a_schedule():
+    loss_fn, variables, batch = classifier()
+    options = {"cold_steps": 1, "cold_learning_rate": 0.1, "damping": lambda step: 0.1, "momentum": 0}
+    optimizer = KfacOptimizer(loss_fn, variables[:1], blocks={"w1": "series_long"}, **options)
+    optimizer.build(*batch)
+    averages = ["steps", *(f"sides/{side}/{lag}_step" for side in (0, 1) for lag in ("same", "next"))]
+    assert set(optimizer.state()) == {
+        *(f"descent/{name}" for name in ("iterations", "skipped_steps")),
+        *(f"descent/{name}/variable" for name in ("learning_rate", "cold_learning_rate", "max_kl")),
+        *(f"fisher/blocks/0/{average}/{part}" for average in averages for part in ("total", "weight")),
+        *(f"fisher/blocks/0/sides/{side}/results/{index}" for side in (0, 1) for index in range(5)),
+        *(f"fisher/{name}" for name in ("updates", "last_update_finite")),
+        *(f"fisher/queues/0/{name}" for name in ("next_snapshot", "due")),
+    }
+
+
+def test_a_users_block_is_saved_through_its_attributes(tmp_path):
+    class Counting(FactoredBlock):
+        def __init__(self, layer, options):
+            super().__init__(layer, options)
+            self.factors = [self.factor(layer.size, diagonal=True)]
+            self.only_factor = self.factors[0]
+            self._extras = {"examples": [MovingAverage([], options.dtype)]}
+            self.state, self.helper = tf.Variable(0), tf.Module()
+            self.helper.calls = tf.Variable(0)
+
+        def statistics(self, activity):
+            return [Moment(tf.ones(self.layer.size, self.options.dtype), activity.examples)]
+
+    def fresh():
+        loss_fn, variables, batch = classifier()
+        optimizer = KfacOptimizer(loss_fn, variables[:1], blocks={"w1": Counting})
+        optimizer.build(*batch)
+        prefix = "fisher/blocks/0/"
+        return optimizer, {k.removeprefix(prefix): v for k, v in optimizer.state().items() if prefix in k}
+
+    (old, saved), (new, restored) = fresh(), fresh()
+    averages = ["factors/0/average", "extras/examples/0"]
+    assert set(saved) == {
+        "state",
+        "helper/calls",
+        *(f"{a}/{b}" for a in averages for b in ("total", "weight")),
+    }
+    for kept in saved.values():
+        kept.assign(tf.ones_like(kept))
+    tf.train.Checkpoint(new).read(tf.train.Checkpoint(old).write(tmp_path / "checkpoint")).assert_consumed()
+    np.testing.assert_array_equal(flat(restored.values()), 1)

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from acktr.curvature.blocks import Block, BlockOptions
 from acktr.curvature.layers import Activity, Layer
+from acktr.curvature.state import State, by_path
 from acktr.kfac_utils import Moment, MovingAverage
 
 
@@ -23,6 +24,9 @@ def block_for(log_std: tf.Variable, share: float) -> type[Block]:
 
         def averages(self) -> Sequence[MovingAverage]:
             return [self.average]
+
+        def state(self) -> State:
+            return by_path(average=self.average.state())
 
         def statistics(self, activity: Activity) -> Sequence[Moment]:
             return [Moment(tf.reshape(2 * tf.exp(-2 * log_std), self.layer.shape), activity.examples / share)]

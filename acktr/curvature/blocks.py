@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from acktr.curvature.factors import Decomposition, Factor
 from acktr.curvature.layers import KERNEL_KINDS, KINDS, Activity, Layer
+from acktr.curvature.state import State, by_path, variables_in
 from acktr.errors import CurvatureWarning, InputError
 from acktr.kfac_utils import Moment, MovingAverage, Vector, damping_shares, dims, einsum, merge_duplicates
 
@@ -27,7 +28,7 @@ class BlockOptions:
     max_rows: int | None  # for an input factor, per use
 
 
-class Block(tf.Module, abc.ABC):
+class Block(abc.ABC):
     """One diagonal block of the Fisher matrix. Subclass it, or `FactoredBlock`, to add an approximation."""
 
     kinds: ClassVar[Sequence[str]] = KINDS  # the layers that it suits
@@ -35,7 +36,6 @@ class Block(tf.Module, abc.ABC):
     needs_structure: ClassVar[bool] = True  # if not, it gets each variable flat, and only its summed gradient
 
     def __init__(self, layer: Layer, options: BlockOptions) -> None:
-        super().__init__()
         self.layer, self.options = layer, options
 
     def averages(self) -> Sequence[MovingAverage]:
@@ -55,6 +55,10 @@ class Block(tf.Module, abc.ABC):
     def update(self, moments: Sequence[Moment], decay: float) -> None:
         for average, moment in zip(self.averages(), moments, strict=True):
             average.update(moment, decay)
+
+    def state(self) -> State:
+        """The variables to save. By default, those in the block's attributes, under the attributes' names."""
+        return by_path(**variables_in(vars(self)))
 
     def decompose(self) -> None:
         """Decomposes at once, outside any graph. An optimizer leaves this to its queue."""
@@ -107,6 +111,9 @@ class FactoredBlock(Block):
 
     def decompositions(self) -> Sequence[Decomposition]:
         return [factor for factor in self.factors if not factor.diagonal]
+
+    def state(self) -> State:
+        return super().state() | by_path(factors=[factor.state() for factor in self.factors])
 
     def multiply(self, matrix: tf.Tensor, power: float) -> tf.Tensor:
         return tf.reshape(self._in_eigenbasis(matrix, self.spectrum(), power), self.layer.shape)

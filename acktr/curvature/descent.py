@@ -18,6 +18,7 @@ from acktr.curvature.capture.variables import Variables
 from acktr.curvature.fisher import Fisher
 from acktr.curvature.hyperparameters import Hyperparameter, Schedule
 from acktr.curvature.skips import Cause
+from acktr.curvature.state import State, by_path
 from acktr.errors import InputError, require_range
 from acktr.kfac_utils import Vectors, inner, scale_all
 
@@ -58,7 +59,7 @@ class ColdStart:
     max_norm: float | None
 
 
-class Descent(tf.Module):
+class Descent:
     def __init__(
         self,
         variables: Variables,
@@ -68,7 +69,6 @@ class Descent(tf.Module):
         momentum: float,
         cold: ColdStart,
     ) -> None:
-        super().__init__()
         require_range("momentum", momentum, 0, below=1)
         require_range("cold_steps", cold.steps, 0)
         require_range("cold_max_norm", cold.max_norm, above=0)
@@ -83,6 +83,17 @@ class Descent(tf.Module):
         self.damping = Hyperparameter("damping", damping, *timing)
         moving = variables.values if momentum else []
         self.velocities = [tf.Variable(tf.zeros(v.shape, variables.dtype), trainable=False) for v in moving]
+
+    def state(self) -> State:
+        return by_path(
+            iterations=self.iterations,
+            skipped_steps=self.skipped_steps,
+            learning_rate=self.learning_rate.state(),
+            cold_learning_rate={} if self._cold.learning_rate is None else self.cold_learning_rate.state(),
+            max_kl=self.max_kl.state(),
+            damping=self.damping.state(),
+            velocities=self.velocities,
+        )
 
     def whiten_and_clip(self, fisher: Fisher, gradients: Vectors) -> tuple[Vectors, tf.Tensor, tf.Tensor]:
         """scale · Δ, vFv and scale."""

@@ -7,17 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from acktr.curvature.state import State, by_path
 from acktr.kfac_utils import MovingAverage, gmatmul, sum_of_products
 
 
-class Decomposition(tf.Module, abc.ABC):
+class Decomposition(abc.ABC):
     """Results that are costly to compute from the averages, and so are computed in NumPy, now and then."""
 
     size: int
     results: Sequence[tf.Variable]
 
-    def averages(self) -> list[MovingAverage]:
-        return [module for module in self.submodules if isinstance(module, MovingAverage)]
+    @abc.abstractmethod
+    def averages(self) -> list[MovingAverage]: ...
 
     @abc.abstractmethod
     def snapshot(self) -> list[tf.Tensor]:
@@ -50,11 +51,16 @@ class Factor(Decomposition):
     def __init__(
         self, size: int, dtype: tf.DType, groups: Sequence[int] = (), diagonal: bool = False
     ) -> None:
-        super().__init__()
         self.size, self.diagonal, self._group_axes = size, diagonal, len(groups)
         self.average = MovingAverage([*groups, size] if diagonal else [*groups, size, size], dtype)
         shapes = [] if diagonal else [[*groups, size], [*groups, size, size]]
         self.results = [tf.Variable(tf.zeros(shape, dtype), trainable=False) for shape in shapes]
+
+    def state(self) -> State:
+        return by_path(average=self.average.state(), results=self.results)
+
+    def averages(self) -> list[MovingAverage]:
+        return [self.average]
 
     def second_moment(self, rows: tf.Tensor) -> tf.Tensor:
         """Σ r rᵀ over the leading axes of [..., *groups, size], or its diagonal."""

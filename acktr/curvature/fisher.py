@@ -13,6 +13,7 @@ from acktr.curvature.capture.variables import Variables
 from acktr.curvature.choice import BlockChooser, block_name
 from acktr.curvature.layers import Activity, Layer, Piece
 from acktr.curvature.queue import DecompositionQueue, Period, schedule_for
+from acktr.curvature.state import State, by_path, without_aliases
 from acktr.curvature.teamwork import pool, team_mean
 from acktr.errors import InputError, require_range
 from acktr.kfac_utils import Moment, Vectors, full_precision
@@ -37,13 +38,12 @@ class Upkeep:
         require_range("decomposition_lag", self.lag, 0)
 
 
-class Fisher(tf.Module):
+class Fisher:
     """A block for each layer, and the queues that keep their decompositions up to date."""
 
     def __init__(
         self, parameters: Variables, layers: Iterable[Layer], chooser: BlockChooser, upkeep: Upkeep
     ) -> None:
-        super().__init__()
         self._parameters, self._upkeep = parameters, upkeep
         self.blocks = [chooser.block(layer) for layer in layers]
         decompositions = [each for block in self.blocks for each in block.decompositions()]
@@ -58,6 +58,14 @@ class Fisher(tf.Module):
         ]
         self.updates = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.last_update_finite = tf.Variable(False, trainable=False)
+
+    def state(self) -> State:
+        return by_path(
+            blocks=[type(block).state(block) for block in self.blocks],
+            queues=[queue.state() for queue in self.queues],
+            updates=self.updates,
+            last_update_finite=self.last_update_finite,
+        )
 
     def statistics(self, activities: Mapping[Layer, Activity]) -> Statistics:
         if list(activities) != [block.layer for block in self.blocks]:
@@ -133,11 +141,11 @@ class Fisher(tf.Module):
     def describe(self) -> str:
         table = [("variables", "layer", "block", "factors", "memory")]
         for block in self.blocks:
-            layer, size = block.layer, _memory(block.variables)
+            layer, size = block.layer, _memory(type(block).state(block))
             table.append((layer.name, layer.kind, block_name(type(block)), block.describe_factors(), size))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        return "\n".join([*lines, f"In all, with the queue's snapshots: {_memory(self.variables)}"])
+        return "\n".join([*lines, f"In all, with the queue's snapshots: {_memory(self.state())}"])
 
 
 def _assemble(parts: Sequence[tuple[Piece, tf.Tensor]]) -> tf.Tensor:
@@ -148,6 +156,7 @@ def _assemble(parts: Sequence[tuple[Piece, tf.Tensor]]) -> tf.Tensor:
     return tf.gather(tf.concat([tf.reshape(part, [-1]) for _, part in parts], axis=0), order)
 
 
-def _memory(variables: Iterable[tf.Variable]) -> str:
+def _memory(state: State) -> str:
+    variables = without_aliases(state).values()
     size = sum(math.prod(variable.shape) * variable.dtype.size for variable in variables)
     return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"

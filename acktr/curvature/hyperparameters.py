@@ -5,16 +5,17 @@ from typing import Any, TypeAlias
 
 import tensorflow as tf
 
+from acktr.curvature.state import State, by_path
 from acktr.errors import InputError, require_range
 
 Schedule: TypeAlias = float | tf.Variable | Callable[[tf.Tensor], Any]
 
 
-class Hyperparameter(tf.Module):
+class Hyperparameter:
     """A number, held in a variable so that it can be assigned, or a function of the step count."""
 
     def __init__(self, name: str, value: Schedule, steps: tf.Variable, dtype: tf.DType) -> None:
-        super().__init__(name)
+        self.name = name
         self._dtype = dtype
         if callable(value):
             self._read = lambda: value(tf.cast(steps, dtype))
@@ -27,6 +28,9 @@ class Hyperparameter(tf.Module):
 
     def __call__(self) -> tf.Tensor:
         return tf.cast(tf.convert_to_tensor(self._read(), dtype_hint=self._dtype), self._dtype)
+
+    def state(self) -> State:
+        return by_path(variable=self.variable) if hasattr(self, "variable") else {}
 
     def assign(self, value: Any) -> None:
         if not hasattr(self, "variable"):

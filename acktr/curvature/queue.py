@@ -18,6 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from acktr.curvature.factors import Decomposition
+from acktr.curvature.state import State, by_path
 from acktr.curvature.teamwork import in_turn, pool
 from acktr.errors import CurvatureWarning, TrainingError, require_range
 from acktr.runtime.team import Team
@@ -95,7 +96,7 @@ class _Worker:
         return results
 
 
-class DecompositionQueue(tf.Module):
+class DecompositionQueue:
     """Keeps the decompositions that share a schedule up to date. The team computes those not its `own`."""
 
     def __init__(
@@ -105,7 +106,6 @@ class DecompositionQueue(tf.Module):
         team: Team,
         own: Sequence[Decomposition],
     ) -> None:
-        super().__init__()
         self._team = team
         self._decompositions, self._period, self._lag = list(decompositions), *schedule
         snapshots = [decomposition.snapshot() for decomposition in decompositions]
@@ -115,6 +115,9 @@ class DecompositionQueue(tf.Module):
         self._due = tf.Variable(_NOT_PENDING, dtype=tf.int64, trainable=False)
         kept = tf.nest.flatten(snapshots) if self._lag else []
         self.pending = [tf.Variable(tf.zeros(t.shape, t.dtype), trainable=False) for t in kept]
+
+    def state(self) -> State:
+        return by_path(_next_snapshot=self._next_snapshot, _due=self._due, pending=self.pending)
 
     def advance(self, update: tf.Tensor) -> None:
         """Does what is due after `update` (from 1) updates of the averages. Repeating it does nothing."""

@@ -15,6 +15,7 @@ import tensorflow as tf
 from acktr.curvature.blocks import Block, BlockOptions
 from acktr.curvature.factors import Decomposition, eigh
 from acktr.curvature.layers import Activity, Layer
+from acktr.curvature.state import State, by_path
 from acktr.errors import InputError
 from acktr.kfac_utils import Moment, MovingAverage, damping_shares, dims, matmul, sum_of_products
 
@@ -35,11 +36,18 @@ class _Side(Decomposition):
     """The input or the output side of a series block."""
 
     def __init__(self, size: int, dtype: tf.DType, symmetric: bool, damping: Callable[[], tf.Tensor]) -> None:
-        super().__init__()
         self.size, self._symmetric, self._damping = size, symmetric, damping
         self.same_step, self.next_step = (MovingAverage([size, size], dtype) for _ in range(2))
         shapes = [[size] if name == "values" else [size, size] for name in _Results._fields]
         self.results = [tf.Variable(tf.zeros(shape, dtype), trainable=False) for shape in shapes]
+
+    def state(self) -> State:
+        return by_path(
+            same_step=self.same_step.state(), next_step=self.next_step.state(), results=self.results
+        )
+
+    def averages(self) -> list[MovingAverage]:
+        return [self.same_step, self.next_step]
 
     def snapshot(self) -> list[tf.Tensor]:
         damped = self.same_step.value() + self._damping() * tf.eye(self.size, dtype=self.results[0].dtype)
@@ -77,6 +85,9 @@ class Series(Block):
 
     def decompositions(self) -> Sequence[Decomposition]:
         return list(self.sides)
+
+    def state(self) -> State:
+        return by_path(steps=self.steps.state(), sides=[side.state() for side in self.sides])
 
     def statistics(self, activity: Activity) -> Sequence[Moment]:
         inputs = [rows.weighted_inputs() for rows in activity.uses]

@@ -1,0 +1,41 @@
+"""Names the variables that outlast a step. The names are the keys of checkpoints, so they never change."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+
+State: TypeAlias = dict[str, tf.Variable]  # by path, such as "factors/0/average/total"
+
+
+def by_path(**parts: Any) -> State:
+    """Flattens dicts and lists of variables: `by_path(a=[x, {"b": y}])` is `{"a/0": x, "a/1/b": y}`."""
+    state = {}
+    for name, part in parts.items():
+        if isinstance(part, Mapping | list):
+            items = part.items() if isinstance(part, Mapping) else enumerate(part)
+            state |= by_path(**{f"{name}/{key}": item for key, item in items})
+        else:
+            state[name] = part
+    return state
+
+
+def without_aliases(state: State) -> State:
+    """Each variable once, under the first path that leads to it."""
+    first: dict[int, str] = {}
+    for path, variable in state.items():
+        first.setdefault(id(variable), path)
+    return {path: state[path] for path in first.values()}
+
+
+def variables_in(value: Any) -> Any:
+    """The variables that an attribute of a user's block holds, nested as `by_path` takes them."""
+    if hasattr(value, "assign"):
+        return value
+    if callable(getattr(type(value), "state", None)):
+        return value.state()
+    if isinstance(value, list | tuple):
+        return [variables_in(item) for item in value]
+    if isinstance(value, tf.Module):
+        value = {name: part for name, part in vars(value).items() if not name.startswith("_self_")}
+    return {name: variables_in(part) for name, part in value.items()} if isinstance(value, Mapping) else {}
