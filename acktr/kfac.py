@@ -276,13 +276,13 @@ class KfacOptimizer(tf.Module):
     def seconds_waited(self) -> float:
         """For background decompositions that were late. If it grows, raise `decomposition_lag`."""
         queues = self._graphs.fisher.queues if self._graphs else []
-        return sum(queue.worker.seconds_waited for queue in queues)
+        return sum(queue.decomposer.seconds_waited for queue in queues)
 
     @property
     def seconds_decomposing(self) -> float:
         """For the decompositions that were not in the background. If it grows, raise `decompose_every`."""
         queues = self._graphs.fisher.queues if self._graphs else []
-        return sum(queue.worker.seconds_computed for queue in queues)
+        return sum(queue.decomposer.seconds_computed for queue in queues)
 
     @_as_written
     def step(self, *batch: Any) -> StepInfo:

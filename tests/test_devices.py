@@ -8,9 +8,9 @@ import tensorflow as tf
 import toy_envs
 
 from acktr import ACKTR, cli
-from acktr.kfac_utils import _may_use_tf32
 from acktr.runtime import loading
 from acktr.runtime.graphs import QuickFunction
+from acktr.runtime.tensorflow_arrays import _may_use_tf32
 
 OTHER = "/job:localhost/replica:0/task:0/device:CPU:1"
 needs_no_gpu = pytest.mark.skipif(bool(tf.config.list_physical_devices("GPU")), reason="there is a GPU")

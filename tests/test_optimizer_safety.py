@@ -7,10 +7,11 @@ import tensorflow as tf
 from keras import layers
 from kfac_helpers import blocks_of, classifier, estimated, flat, gradients, regression
 
-from acktr import KfacOptimizer, kfac_utils
+from acktr import KfacOptimizer
 from acktr.curvature import tag_dense
 from acktr.distributions import Bernoulli, Categorical, Gaussian, MultiCategorical
 from acktr.errors import InputError, RunWarning, TrainingError
+from acktr.runtime import tensorflow_arrays
 
 X = tf.constant(np.random.default_rng(0).normal(size=(6, 3)), tf.float32)
 
@@ -211,7 +212,7 @@ def test_tf32_does_not_round_the_curvature(block, monkeypatch):
     for name in ("matmul", "einsum"):
         monkeypatch.setattr(tf, name, as_on_a_gpu(getattr(tf, name)))
     rounded_error = np.abs(products() - expected).max()
-    monkeypatch.setattr(kfac_utils, "_may_use_tf32", lambda variables: True)
+    monkeypatch.setattr(tensorflow_arrays, "_may_use_tf32", lambda variables: True)
     assert np.abs(products() - expected).max() < rounded_error / 50
 
 

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-import tensorflow as tf
-
+from acktr import arrays
+from acktr.arrays import Tensor, Variable
 from acktr.curvature.blocks import Block, BlockOptions
 from acktr.curvature.layers import Activity, Layer
 from acktr.curvature.state import State, by_path
 from acktr.kfac_utils import Moment, MovingAverage
 
 
-def block_for(log_std: tf.Variable, share: float) -> type[Block]:
+def block_for(log_std: Variable, share: float) -> type[Block]:
     """`share` is the part of the N examples that this process has."""
 
     class MeanGradient(Block):
@@ -29,9 +29,10 @@ def block_for(log_std: tf.Variable, share: float) -> type[Block]:
             return by_path(average=self.average.state())
 
         def statistics(self, activity: Activity) -> Sequence[Moment]:
-            return [Moment(tf.reshape(2 * tf.exp(-2 * log_std), self.layer.shape), activity.examples / share)]
+            xp = arrays.of(self.options.dtype)
+            return [Moment(xp.reshape(2 * xp.exp(-2 * log_std), self.layer.shape), activity.examples / share)]
 
-        def multiply(self, matrix: tf.Tensor, power: float) -> tf.Tensor:
+        def multiply(self, matrix: Tensor, power: float) -> Tensor:
             return matrix * (self.average.value() + self.options.damping()) ** power
 
     return MeanGradient

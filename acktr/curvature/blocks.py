@@ -1,6 +1,16 @@
-"""Approximations to one layer's Fisher matrix. All but the series blocks are Kronecker products.
+"""Approximations to one layer's block of the Fisher matrix.
 
-N counts examples and R rows; a is a row's input and g its back-propagated vector.
+An example's gradient at a layer is d = Σₜ aₜ gₜᵀ, a sum over its rows, where a is a row's input and g its
+back-propagated vector. The block is E[vec d vec dᵀ]. K-FAC takes a and g, and the rows, to be independent:
+
+    F ≈ A ⊗ G,    A = Σ a aᵀ / R,    G = Σ g gᵀ / N        for N examples with R rows in all
+
+It then has the eigenvectors Q_A ⊗ Q_G and the eigenvalues E = e_A e_Gᵀ, so for a gradient V, as [in, out],
+
+    F⁻¹ V = Q_A (Q_Aᵀ V Q_G / E) Q_Gᵀ
+
+`FactoredBlock` has this algebra for any number of factors. Its subclasses say what the factors are.
+Shapes are as in `layers.py`.
 """
 
 import abc
@@ -9,23 +19,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-import tensorflow as tf
-
+from acktr import arrays
+from acktr.arrays import DType, Tensor, Vector
 from acktr.curvature.factors import Decomposition, Factor
 from acktr.curvature.layers import KERNEL_KINDS, KINDS, Activity, Layer
 from acktr.curvature.state import State, by_path, variables_in
 from acktr.errors import CurvatureWarning, InputError
-from acktr.kfac_utils import Moment, MovingAverage, Vector, damping_shares, dims, einsum, merge_duplicates
+from acktr.kfac_utils import Moment, MovingAverage, damping_shares, dims
 
 
 @dataclass(frozen=True)
 class BlockOptions:
-    damping: Callable[[], tf.Tensor]  # λ, with the layer's weight decay added
-    dtype: tf.DType
-    factored: bool
-    balanced: bool
-    max_factor_size: int
-    max_rows: int | None  # for an input factor, per use
+    damping: Callable[[], Tensor]  # λ, with the layer's weight decay added
+    dtype: DType
+    factored: bool  # whether each factor is damped, or their product
+    balanced: bool  # whether factored damping is shared out by the factors' traces, or equally
+    max_factor_size: int  # a larger factor keeps only its diagonal
+    max_rows: int | None  # the rows of each use that an input factor is taken from
 
 
 class Block(abc.ABC):
@@ -38,19 +48,19 @@ class Block(abc.ABC):
     def __init__(self, layer: Layer, options: BlockOptions) -> None:
         self.layer, self.options = layer, options
 
+    @abc.abstractmethod
+    def statistics(self, activity: Activity) -> Sequence[Moment]:
+        """What one batch adds to the block: a moment for each of `averages()`."""
+
+    @abc.abstractmethod
+    def multiply(self, matrix: Tensor, power: float) -> Tensor:
+        """The damped block to the given power, times V. Both V and the result have `layer.shape`."""
+
     def averages(self) -> Sequence[MovingAverage]:
         return []
 
     def decompositions(self) -> Sequence[Decomposition]:
         return []
-
-    @abc.abstractmethod
-    def statistics(self, activity: Activity) -> Sequence[Moment]:
-        """One moment for each of `averages()`."""
-
-    @abc.abstractmethod
-    def multiply(self, matrix: tf.Tensor, power: float) -> tf.Tensor:
-        """The damped block to the given power, times V. Both V and the result have `layer.shape`."""
 
     def update(self, moments: Sequence[Moment], decay: float) -> None:
         for average, moment in zip(self.averages(), moments, strict=True):
@@ -58,41 +68,55 @@ class Block(abc.ABC):
 
     def state(self) -> State:
         """The variables to save. By default, those in the block's attributes, under the attributes' names."""
-        return by_path(**variables_in(vars(self)))
+        return by_path(**variables_in(vars(self), arrays.of(self.options.dtype)))
 
     def decompose(self) -> None:
-        """Decomposes at once, outside any graph. An optimizer leaves this to its queue."""
+        """Decomposes at once. An optimizer leaves this to its queue."""
         for decomposition in self.decompositions():
-            results = decomposition.attempt(*(tensor.numpy() for tensor in decomposition.snapshot()))
-            for variable, result in zip(decomposition.results, results or [], strict=False):
-                variable.assign(result)
+            decomposition.renew()
 
-    def to_dense(self, power: float = 1) -> tf.Tensor:
+    def to_dense(self, power: float = 1) -> Tensor:
         """The damped block as a matrix that acts on V flattened row by row."""
-        size, shape = self.layer.size, self.layer.shape
-        units = tf.reshape(tf.eye(size, dtype=self.options.dtype), [size, *shape])
-        return tf.reshape(tf.map_fn(lambda unit: self.multiply(unit, power), units), [size, size])
+        xp, size = arrays.of(self.options.dtype), self.layer.size
+        units = xp.unstack(xp.reshape(xp.eye(size, self.options.dtype), [size, *self.layer.shape]))
+        return xp.reshape(xp.stack([self.multiply(unit, power) for unit in units]), [size, size])
 
     def describe_factors(self) -> str:
         return ""
-
-
-class Identity(Block):
-    """No curvature: the gradient passes unchanged."""
-
-    needs_structure = False
-
-    def statistics(self, activity: Activity) -> Sequence[Moment]:
-        return []
-
-    def multiply(self, matrix: tf.Tensor, power: float) -> tf.Tensor:
-        return matrix
 
 
 class FactoredBlock(Block):
     """F₁ ⊗ … ⊗ Fₙ, where factor i acts on axis i of V reshaped to [*groups, *sizes]."""
 
     factors: list[Factor]
+
+    def multiply(self, matrix: Tensor, power: float) -> Tensor:
+        return arrays.of(matrix).reshape(
+            self._in_eigenbasis(matrix, self.spectrum(), power), self.layer.shape
+        )
+
+    def spectrum(self, rows: Tensor | None = None) -> Tensor:
+        """The damped eigenvalues E: [*groups, *sizes], or only the given `rows` of the first factor."""
+        eigenvalues, damping = [factor.eigenvalues() for factor in self.factors], self.options.damping()
+        if not self.options.factored:  # E = ⊗ᵢ eᵢ + λ
+            return _outer_product(eigenvalues, rows) + damping
+        # E = ⊗ᵢ (eᵢ + λ^(1/n) mᵢ/m̄). For two factors, this is (A + π√λ) ⊗ (G + √λ/π).
+        n = len(eigenvalues)
+        shares = damping_shares(eigenvalues) if self.options.balanced and n > 1 else [1] * n
+        damped = [e + damping ** (1 / n) * share for e, share in zip(eigenvalues, shares, strict=True)]
+        return _outer_product(damped, rows)
+
+    def _in_eigenbasis(self, matrix: Tensor, spectrum: Tensor, power: float) -> Tensor:
+        """Q (E^power ∘ Qᵀ V), with Q = ⊗ᵢ Qᵢ, which is never formed: each Qᵢ rotates its own axis."""
+        xp = arrays.of(matrix)
+        tensor = xp.reshape(matrix, dims(spectrum))
+        axes = list(enumerate(self.factors, start=-len(self.factors)))
+        for axis, factor in axes:
+            tensor = factor.rotate(tensor, axis)
+        tensor = xp.divide_or_zero(tensor, spectrum) if power == -1 else tensor * spectrum**power
+        for axis, factor in axes:
+            tensor = factor.rotate(tensor, axis, back=True)
+        return tensor
 
     def factor(self, size: int, diagonal: bool = False, grouped: bool = True) -> Factor:
         """A new factor. Past the size limit it keeps only its diagonal."""
@@ -106,6 +130,11 @@ class FactoredBlock(Block):
             )
         return Factor(size, self.options.dtype, self.layer.groups if grouped else (), diagonal)
 
+    def output_moment(self, activity: Activity) -> Moment:
+        """G = Σ g gᵀ / N, for a block whose last factor is G."""
+        total = sum(self.factors[-1].second_moment(rows.gradients) for rows in activity.uses)
+        return Moment(total, activity.examples)
+
     def averages(self) -> Sequence[MovingAverage]:
         return [factor.average for factor in self.factors]
 
@@ -113,70 +142,55 @@ class FactoredBlock(Block):
         return [factor for factor in self.factors if not factor.diagonal]
 
     def state(self) -> State:
-        return super().state() | by_path(factors=[factor.state() for factor in self.factors])
-
-    def multiply(self, matrix: tf.Tensor, power: float) -> tf.Tensor:
-        return tf.reshape(self._in_eigenbasis(matrix, self.spectrum(), power), self.layer.shape)
-
-    def spectrum(self, rows: tf.Tensor | None = None) -> tf.Tensor:
-        """The damped eigenvalues E: [*groups, *sizes], or only the given `rows` of the first factor."""
-        eigenvalues, damping = [factor.eigenvalues() for factor in self.factors], self.options.damping()
-        if self.options.factored:  # E = ⊗ᵢ (eᵢ + λ^(1/n) mᵢ/m̄)
-            n = len(eigenvalues)
-            shares = damping_shares(eigenvalues) if self.options.balanced and n > 1 else [1] * n
-            eigenvalues = [e + damping ** (1 / n) * s for e, s in zip(eigenvalues, shares, strict=True)]
-        product = eigenvalues[0] if rows is None else tf.gather(eigenvalues[0], rows)
-        for axes, values in enumerate(eigenvalues[1:], start=1):
-            product = product[..., None] * values[(..., *[None] * axes, slice(None))]
-        return product if self.options.factored else product + damping  # E = ⊗ᵢ eᵢ + λ
-
-    def _in_eigenbasis(self, matrix: tf.Tensor, spectrum: tf.Tensor, power: float) -> tf.Tensor:
-        """Q (E^power ∘ Qᵀ V), with Q = ⊗ᵢ Qᵢ."""
-        tensor = tf.reshape(matrix, dims(spectrum))
-        axes = list(enumerate(self.factors, start=-len(self.factors)))
-        for axis, factor in axes:
-            tensor = factor.rotate(tensor, axis)
-        tensor = tf.math.divide_no_nan(tensor, spectrum) if power == -1 else tensor * spectrum**power
-        for axis, factor in axes:
-            tensor = factor.rotate(tensor, axis, back=True)
-        return tensor
+        """The factors, and whatever else a user's subclass keeps."""
+        return by_path(factors=[factor.state() for factor in self.factors]) | super().state()
 
     def describe_factors(self) -> str:
         return " ⊗ ".join(str(factor) for factor in self.factors)
 
-    def output_moment(self, activity: Activity) -> Moment:
-        """G = Σ g gᵀ / N, for a block whose last factor is G."""
-        total = sum(self.factors[-1].second_moment(rows.gradients) for rows in activity.uses)
-        return Moment(total, activity.examples)
+
+def _outer_product(vectors: Sequence[Tensor], rows: Tensor | None) -> Tensor:
+    """[*groups, size] for each factor → [*groups, *sizes], with only those `rows` of the first if given."""
+    first, *others = vectors
+    product = first if rows is None else arrays.of(first).take(first, rows)
+    for earlier_axes, vector in enumerate(others, start=1):
+        product = product[..., None] * vector[(..., *[None] * earlier_axes, slice(None))]
+    return product
 
 
 class Kronecker(FactoredBlock):
-    """A ⊗ G with A = Σ a aᵀ / R. On a convolution this is KFC; on a depthwise one, KFC for each channel."""
+    """A ⊗ G. On a convolution, where a is a patch, this is KFC; on a depthwise one, KFC for each channel."""
 
     kinds: ClassVar[Sequence[str]] = KERNEL_KINDS
 
     def __init__(self, layer: Layer, options: BlockOptions) -> None:
         super().__init__(layer, options)
-        self.factors = [self.factor(size) for size in layer.shape[-2:]]
+        *_, fan_in, fan_out = layer.shape
+        self.factors = [self.factor(fan_in), self.factor(fan_out)]
 
     def statistics(self, activity: Activity) -> Sequence[Moment]:
+        return [self.input_moment(activity), self.output_moment(activity)]
+
+    def input_moment(self, activity: Activity) -> Moment:
+        """A = Σ a aᵀ / R."""
         inputs = [rows.weighted_inputs(self.options.max_rows) for rows in activity.uses]
         total = sum(self.factors[0].second_moment(a) for a, _ in inputs)
-        return [Moment(total, sum(count for _, count in inputs)), self.output_moment(activity)]
+        return Moment(total, sum(row_count for _, row_count in inputs))
 
 
 class ReducedKronecker(Kronecker):
     """A ⊗ G from each example's mean input and summed gradient: cheaper where T is large."""
 
     def statistics(self, activity: Activity) -> Sequence[Moment]:
+        xp = arrays.of(self.options.dtype)
         input_factor, output_factor = self.factors
-        input_total = output_total = count = 0
+        input_total = output_total = examples = 0
         for rows in activity.uses:
-            inputs, row_count = rows.weighted_inputs()
-            input_total += input_factor.second_moment(tf.reduce_mean(inputs, axis=1))
-            output_total += output_factor.second_moment(tf.reduce_sum(rows.gradients, axis=2))
-            count += row_count / tf.cast(dims(inputs)[1], inputs.dtype)
-        return [Moment(input_total, count), Moment(output_total, activity.examples)]
+            a, row_count = rows.weighted_inputs()  # [B, T, *groups, in]
+            input_total += input_factor.second_moment(xp.mean(a, axis=1))
+            output_total += output_factor.second_moment(xp.sum(rows.gradients, axis=2))
+            examples += row_count / xp.cast(dims(a)[1], a.dtype)
+        return [Moment(input_total, examples), Moment(output_total, activity.examples)]
 
 
 class ChannelFactored(FactoredBlock):
@@ -193,37 +207,41 @@ class ChannelFactored(FactoredBlock):
         self.factors = [self.factor(size) for size in (layer.window, fan_in // layer.window, fan_out)]
 
     def statistics(self, activity: Activity) -> Sequence[Moment]:
+        xp = arrays.of(self.options.dtype)
         window, channel, _ = self.factors
         inputs = [rows.weighted_inputs(self.options.max_rows) for rows in activity.uses]
-        patches = tf.concat([tf.reshape(a, [-1, window.size, channel.size]) for a, _ in inputs], axis=0)
+        patches = xp.concat([xp.reshape(a, [-1, window.size, channel.size]) for a, _ in inputs], axis=0)
+        row_count = sum(count for _, count in inputs)
         return [
-            Moment(window.second_moment(tf.transpose(patches, [0, 2, 1])), sum(n for _, n in inputs)),
-            Moment(channel.second_moment(patches), tf.reduce_sum(tf.square(patches))),
+            Moment(window.second_moment(xp.transpose(patches, [0, 2, 1])), row_count),
+            Moment(channel.second_moment(patches), xp.sum(xp.square(patches))),
             self.output_moment(activity),
         ]
 
 
 class Embedding(FactoredBlock):
-    """A ⊗ G with A = diag(count of each id) / R. As A is diagonal, a sparse vector stays sparse."""
+    """A ⊗ G, where a is one-hot, so A = diag(count of each id) / R and a sparse vector stays sparse."""
 
     kinds = ("embedding",)
 
     def __init__(self, layer: Layer, options: BlockOptions) -> None:
         super().__init__(layer, options)
-        self.factors = [self.factor(layer.shape[0], diagonal=True), self.factor(layer.shape[1])]
+        vocabulary, width = layer.shape
+        self.factors = [self.factor(vocabulary, diagonal=True), self.factor(width)]
 
     def statistics(self, activity: Activity) -> Sequence[Moment]:
-        counts = 0
+        xp, counts = arrays.of(self.options.dtype), 0
         for rows in activity.uses:
-            ids = rows.inputs()
-            weights = tf.ones_like(ids, self.options.dtype) if rows.weights is None else rows.weights
-            counts += tf.math.unsorted_segment_sum(weights, ids, self.layer.shape[0])
-        return [Moment(counts, tf.reduce_sum(counts)), self.output_moment(activity)]
+            counts += xp.segment_sum(rows.row_weights(), rows.inputs(), self.layer.shape[0])
+        return [Moment(counts, xp.sum(counts)), self.output_moment(activity)]
 
-    def multiply_sparse(self, slices: tf.IndexedSlices, power: float) -> Vector:
-        merged = merge_duplicates(slices)
-        values = self._in_eigenbasis(merged.values, self.spectrum(merged.indices), power)
-        return tf.IndexedSlices(tf.reshape(values, dims(merged.values)), merged.indices, merged.dense_shape)
+    def multiply_sparse(self, sparse: Vector, power: float) -> Vector:
+        """`multiply`, for a V of which only some rows are given."""
+        xp = arrays.of(self.options.dtype)
+        merged = xp.merge_duplicates(sparse)
+        ids, rows = xp.ids_and_rows(merged)
+        product = self._in_eigenbasis(rows, self.spectrum(ids), power)
+        return xp.with_rows(merged, xp.reshape(product, dims(rows)))
 
 
 class Full(FactoredBlock):
@@ -237,14 +255,14 @@ class Full(FactoredBlock):
         self.factors = [self.factor(layer.size, self.diagonal, grouped=False)]
 
     def statistics(self, activity: Activity) -> Sequence[Moment]:
-        rows, factor = activity.uses[0], self.factors[0]
+        xp, rows, [factor] = arrays.of(self.options.dtype), activity.uses[0], self.factors
         one_row_each = len(activity.uses) == 1 and rows.gradients.shape[2] == 1
         if factor.diagonal and one_row_each and rows.use.kind in KERNEL_KINDS:
-            # (a gᵀ)² = a² (g²)ᵀ, which needs no gradient per example.
-            squares = tf.square(rows.inputs()), tf.reduce_sum(tf.square(rows.gradients), axis=0)
-            total = tf.reshape(einsum("bt...i,bt...o->...io", *squares), [-1])
+            # d² = (a gᵀ)² = a² (g²)ᵀ, which needs no gradient for each example.
+            a_squared, g_squared = xp.square(rows.inputs()), xp.sum(xp.square(rows.gradients), axis=0)
+            total = xp.reshape(xp.einsum("bt...i,bt...o->...io", a_squared, g_squared), [-1])
         else:
-            total = factor.second_moment(tf.reshape(activity.example_gradients(), [-1, factor.size]))
+            total = factor.second_moment(xp.reshape(activity.example_gradients(), [-1, factor.size]))
         return [Moment(total, activity.examples)]
 
 
@@ -258,3 +276,15 @@ class NaiveDiagonal(Diagonal):
     """D² / N from the batch's summed gradient D. Noisy, but it suits any variable."""
 
     needs_structure = False
+
+
+class Identity(Block):
+    """No curvature: the gradient passes unchanged."""
+
+    needs_structure = False
+
+    def statistics(self, activity: Activity) -> Sequence[Moment]:
+        return []
+
+    def multiply(self, matrix: Tensor, power: float) -> Tensor:
+        return matrix

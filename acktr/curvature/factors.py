@@ -1,27 +1,29 @@
-"""Averaged factors and their eigendecompositions."""
+"""The factors of a Kronecker product: averaged second moments, and their eigendecompositions."""
 
 import abc
 import contextlib
 from collections.abc import Sequence
 
 import numpy as np
-import tensorflow as tf
 
+from acktr import arrays
+from acktr.arrays import DType, Tensor, Variable
 from acktr.curvature.state import State, by_path
 from acktr.kfac_utils import MovingAverage, gmatmul, sum_of_products
 
 
 class Decomposition(abc.ABC):
-    """Results that are costly to compute from the averages, and so are computed in NumPy, now and then."""
+    """Results that are costly to compute from some averages, and so are computed in NumPy, now and then."""
 
-    size: int
-    results: Sequence[tf.Variable]
-
-    @abc.abstractmethod
-    def averages(self) -> list[MovingAverage]: ...
+    size: int  # the cost grows as its cube
+    results: Sequence[Variable]
 
     @abc.abstractmethod
-    def snapshot(self) -> list[tf.Tensor]:
+    def averages(self) -> list[MovingAverage]:
+        """Those that `snapshot` is taken from."""
+
+    @abc.abstractmethod
+    def snapshot(self) -> list[Tensor]:
         """The arguments for `compute`, as they are now."""
 
     @abc.abstractmethod
@@ -38,6 +40,19 @@ class Decomposition(abc.ABC):
                     return results
         return None
 
+    def renew(self) -> None:
+        """Brings `results` up to date at once. They stay as they are if that fails."""
+
+        def compute(snapshot: Sequence[np.ndarray], old: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+            return self.attempt(*snapshot) or old
+
+        xp = arrays.of(self.results[0])
+        self.install(xp.on_host(compute, [self.snapshot(), self.results], like=self.results))
+
+    def install(self, values: Sequence[Tensor]) -> None:
+        for variable, value in zip(self.results, values, strict=True):
+            arrays.of(variable).assign(variable, value)
+
 
 def eigh(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Eigenvalues, clamped at zero, and eigenvectors. NumPy frees the GIL meanwhile."""
@@ -46,44 +61,48 @@ def eigh(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Factor(Decomposition):
-    """The moving average of a second moment [*groups, size, size], or only of its diagonal."""
+    """A moving average of r rᵀ, such as A or G, and its decomposition Q diag(e) Qᵀ.
 
-    def __init__(
-        self, size: int, dtype: tf.DType, groups: Sequence[int] = (), diagonal: bool = False
-    ) -> None:
-        self.size, self.diagonal, self._group_axes = size, diagonal, len(groups)
-        self.average = MovingAverage([*groups, size] if diagonal else [*groups, size, size], dtype)
-        shapes = [] if diagonal else [[*groups, size], [*groups, size, size]]
-        self.results = [tf.Variable(tf.zeros(shape, dtype), trainable=False) for shape in shapes]
+    The average and Q are [*groups, size, size], and e is [*groups, size]. A `diagonal` factor averages only
+    r², which is its own e, with Q = I.
+    """
 
-    def state(self) -> State:
-        return by_path(average=self.average.state(), results=self.results)
+    def __init__(self, size: int, dtype: DType, groups: Sequence[int] = (), diagonal: bool = False) -> None:
+        self._xp = xp = arrays.of(dtype)
+        self.size, self.diagonal, self._groups = size, diagonal, groups
+        vector, matrix = [*groups, size], [*groups, size, size]
+        self.average = MovingAverage(vector if diagonal else matrix, dtype)
+        self.results = [] if diagonal else [xp.variable(xp.zeros(shape, dtype)) for shape in (vector, matrix)]
+
+    def second_moment(self, rows: Tensor) -> Tensor:
+        """Σ r rᵀ over the leading axes of [..., *groups, size], or its diagonal."""
+        if self.diagonal:
+            leading_axes = tuple(range(len(rows.shape) - len(self._groups) - 1))
+            return self._xp.sum(self._xp.square(rows), axis=leading_axes)
+        return sum_of_products(rows, rows, len(self._groups))
+
+    def eigenvalues(self) -> Tensor:
+        """e."""
+        return self.average.value() if self.diagonal else self._xp.read(self.results[0])
+
+    def rotate(self, tensor: Tensor, axis: int, back: bool = False) -> Tensor:
+        """Takes one axis of the tensor into the eigenbasis, with Qᵀ, or back, with Q."""
+        if self.diagonal:
+            return tensor
+        return gmatmul(self._xp.read(self.results[1]), tensor, axis, transpose=not back)
 
     def averages(self) -> list[MovingAverage]:
         return [self.average]
 
-    def second_moment(self, rows: tf.Tensor) -> tf.Tensor:
-        """Σ r rᵀ over the leading axes of [..., *groups, size], or its diagonal."""
-        if self.diagonal:
-            return tf.reduce_sum(tf.square(rows), axis=list(range(rows.shape.rank - 1 - self._group_axes)))
-        return sum_of_products(rows, rows, self._group_axes)
-
-    def snapshot(self) -> list[tf.Tensor]:
+    def snapshot(self) -> list[Tensor]:
         return [self.average.value()]
 
     def compute(self, *snapshot: np.ndarray) -> Sequence[np.ndarray]:
         return eigh(snapshot[0])
 
-    def eigenvalues(self) -> tf.Tensor:
-        return self.average.value() if self.diagonal else tf.convert_to_tensor(self.results[0])
-
-    def rotate(self, tensor: tf.Tensor, axis: int, back: bool = False) -> tf.Tensor:
-        """Takes one axis of the tensor into the eigenbasis (Qᵀ), or back (Q)."""
-        if self.diagonal:
-            return tensor
-        return gmatmul(tf.convert_to_tensor(self.results[1]), tensor, axis, transpose=not back)
+    def state(self) -> State:
+        return by_path(average=self.average.state(), results=self.results)
 
     def __str__(self) -> str:
-        *groups, _ = self.average.total.shape[: self._group_axes + 1]
         shape = f"diag({self.size})" if self.diagonal else f"{self.size}×{self.size}"
-        return "".join(f"{group} of " for group in groups) + shape
+        return "".join(f"{group} of " for group in self._groups) + shape

@@ -1,4 +1,7 @@
-"""What a curvature block is told about its variables: their layout, and what one batch did there.
+"""What a block is told about its variables: their layout, and what one batch did there.
+
+A layer computes s = Wᵀa from each of its input rows a, and the backward pass brings it a vector g = ∂/∂s
+for each. The gradient of W is then Σ a gᵀ.
 
 Shapes: B examples, T rows per example (locations or time steps), P backward passes. `groups` is empty
 except in depthwise and grouped layers, which are several small layers side by side.
@@ -10,9 +13,10 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
-import tensorflow as tf
 
-from acktr.kfac_utils import dims, einsum, sum_of_products
+from acktr import arrays
+from acktr.arrays import Tensor
+from acktr.kfac_utils import dims, sum_of_products
 
 KERNEL_KINDS = ("dense", "conv", "depthwise")
 KINDS = (*KERNEL_KINDS, "embedding", "bias", "scale_shift", "opaque")
@@ -30,6 +34,11 @@ class Piece:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all of the variable's entries, in their order."""
+        return self.selection is None
+
     def positions(self) -> np.ndarray:
         return np.arange(self.size, dtype=np.int32) if self.selection is None else self.selection
 
@@ -45,11 +54,11 @@ class Piece:
     def select(self, positions: np.ndarray) -> Self:
         return replace(self, shape=positions.shape, selection=positions.ravel())
 
-    def take(self, vector: tf.Tensor) -> tf.Tensor:
+    def take(self, vector: Tensor) -> Tensor:
         """This piece of a vector that is shaped like the variable."""
-        if self.selection is not None:
-            vector = tf.gather(tf.reshape(vector, [-1]), self.selection)
-        return tf.reshape(vector, self.shape)
+        xp = arrays.of(vector)
+        entries = vector if self.is_whole else xp.take(xp.reshape(vector, [-1]), self.selection)
+        return xp.reshape(entries, self.shape)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Piece) or (self.variable, self.shape) != (other.variable, other.shape):
@@ -74,6 +83,7 @@ class Layer:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of V."""
         *groups, _, columns = self.pieces[0].shape
         return (*groups, sum(piece.shape[-2] for piece in self.pieces), columns)
 
@@ -85,26 +95,25 @@ class Layer:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def stack(self, vectors: Sequence[tf.Tensor] | Mapping[int, tf.Tensor]) -> tf.Tensor:
+    def stack(self, vectors: Sequence[Tensor] | Mapping[int, Tensor]) -> Tensor:
         """V, from one vector per variable of the optimizer."""
-        return tf.concat([piece.take(vectors[piece.variable]) for piece in self.pieces], axis=-2)
+        parts = [piece.take(vectors[piece.variable]) for piece in self.pieces]
+        return arrays.of(parts[0]).concat(parts, axis=-2)
 
-    def unstack(self, matrix: tf.Tensor) -> list[tf.Tensor]:
-        return tf.split(matrix, [piece.shape[-2] for piece in self.pieces], axis=-2)
+    def unstack(self, matrix: Tensor) -> list[Tensor]:
+        """V, cut into its pieces."""
+        return arrays.of(matrix).split(matrix, [piece.shape[-2] for piece in self.pieces], axis=-2)
 
 
 @dataclass(frozen=True, eq=False)
 class Use:
-    """One application of a piece in the traced graph."""
+    """One application of a piece in the forward pass."""
 
     kind: str  # a kernel kind, "embedding", "scale", "shift" or "opaque"
     piece: Piece
-    outputs: tf.Tensor
-    output_rows: Callable[[tf.Tensor], tf.Tensor]  # a gradient at `outputs` → [B, T, *groups, out]
-    inputs: tf.Tensor | None = None  # [B, ...]
-    input_rows: Callable[[tf.Tensor], tf.Tensor] = field(default=lambda rows: rows)  # → [B, T, *groups, in]
-    window: int = 1
-    columns: tuple[int, ...] | None = None  # the axes of `outputs` that a row spans; None for the last ones
+    inputs: Tensor | None = None  # [B, ...]; a shift and an opaque variable have none
+    # Makes them [B, T, *groups, in]. It runs after any subsample, since a convolution's patches are large.
+    input_rows: Callable[[Tensor], Tensor] = field(default=lambda rows: rows)
 
 
 @dataclass(frozen=True)
@@ -113,44 +122,55 @@ class Rows:
 
     layer: Layer
     use: Use
-    gradients: tf.Tensor  # g: [P, B, T, *groups, out]
-    weights: tf.Tensor | None  # [B, T], 0 for padding
+    gradients: Tensor  # g: [P, B, T, *groups, out]
+    weights: Tensor | None  # w: [B, T], 0 for padding; None if all are 1
 
-    def inputs(self, examples: tf.Tensor | None = None) -> tf.Tensor:
+    def inputs(self, examples: Tensor | None = None) -> Tensor:
         """a: [B, T, *groups, in], with a 1 appended for a joined bias. An embedding's are ids: [B, T]."""
         assert self.use.inputs is not None
+        xp, inputs = arrays.of(self.gradients), self.use.inputs[:examples]
         if self.use.kind == "embedding":
-            return self.use.inputs[:examples]
-        inputs = tf.cast(self.use.input_rows(self.use.inputs[:examples]), self.gradients.dtype)
+            return inputs
+        a = xp.cast(self.use.input_rows(inputs), self.gradients.dtype)
         if self.use.kind in KERNEL_KINDS and len(self.layer.pieces) == 2:
-            return tf.concat([inputs, tf.ones_like(inputs[..., :1])], axis=-1)
-        return inputs
+            return xp.concat([a, xp.ones_like(a[..., :1])], axis=-1)
+        return a
 
-    def weighted_inputs(self, max_rows: int | None = None) -> tuple[tf.Tensor, tf.Tensor]:
-        """√w·a and R = Σ w, from only as many examples as it takes to have `max_rows` rows."""
-        examples = None if max_rows is None else -(-max_rows // dims(self.gradients)[2])
-        inputs = self.inputs(examples)
+    def row_weights(self) -> Tensor:
+        """w: [B, T]."""
         if self.weights is None:
-            return inputs, tf.cast(math.prod(dims(inputs)[:2]), inputs.dtype)
-        weights = self.weights[:examples]
-        roots = tf.reshape(tf.sqrt(weights), [*dims(weights), *[1] * (inputs.shape.rank - 2)])
-        return inputs * roots, tf.reduce_sum(weights)
+            return arrays.of(self.gradients).ones(dims(self.gradients)[1:3], self.gradients.dtype)
+        return self.weights
 
-    def example_gradients(self) -> tf.Tensor:
+    def weighted_inputs(self, max_rows: int | None = None) -> tuple[Tensor, Tensor]:
+        """√w·a and R = Σ w, from only as many examples as it takes to have `max_rows` rows."""
+        xp = arrays.of(self.gradients)
+        examples = None if max_rows is None else -(-max_rows // dims(self.gradients)[2])  # ⌈max_rows / T⌉
+        a = self.inputs(examples)
+        if self.weights is None:
+            return a, xp.cast(math.prod(dims(a)[:2]), a.dtype)
+        w = self.weights[:examples]
+        roots = xp.reshape(xp.sqrt(w), [*dims(w), *[1] * (len(a.shape) - 2)])
+        return a * roots, xp.sum(w)
+
+    def example_gradients(self) -> Tensor:
         """This use's part of each example's gradient, Σₜ a gᵀ: [P, B, *layer.shape]."""
+        xp, g = arrays.of(self.gradients), self.gradients
         if self.use.kind in KERNEL_KINDS:
-            return einsum("bt...i,pbt...o->pb...io", self.inputs(), self.gradients)
-        products = self.gradients * self.inputs() if self.use.kind == "scale" else self.gradients
-        row = tf.reduce_sum(products, axis=2)
-        return tf.stack([row if p == self.use.piece else tf.zeros_like(row) for p in self.layer.pieces], 2)
+            return xp.einsum("bt...i,pbt...o->pb...io", self.inputs(), g)
+        # A scale's gradient is Σₜ a ∘ g and a shift's is Σₜ g. Each fills its own row of V.
+        row = xp.sum(g * self.inputs() if self.use.kind == "scale" else g, axis=2)
+        rows = [row if piece == self.use.piece else xp.zeros_like(row) for piece in self.layer.pieces]
+        return xp.stack(rows, axis=2)
 
-    def summed_gradient(self) -> tf.Tensor:
+    def summed_gradient(self) -> Tensor:
         """Σ a gᵀ over all rows of the first pass, shaped like V."""
+        xp = arrays.of(self.gradients)
         if self.use.kind in KERNEL_KINDS:
             return sum_of_products(self.inputs(), self.gradients[0], len(self.layer.groups))
         if self.use.kind == "embedding":
-            return tf.math.unsorted_segment_sum(self.gradients[0], self.inputs(), self.layer.shape[0])
-        return tf.reduce_sum(self.example_gradients()[0], axis=0)
+            return xp.segment_sum(self.gradients[0], self.inputs(), self.layer.shape[0])
+        return xp.sum(self.example_gradients()[0], axis=0)
 
 
 @dataclass(frozen=True)
@@ -158,23 +178,30 @@ class Activity:
     """Everything that one batch did at one layer."""
 
     uses: Sequence[Rows]
-    examples: tf.Tensor  # N
-    batch_size: tf.Tensor | int  # the length of the predictions' first axis
+    examples: Tensor  # N
+    batch_size: Tensor | int  # the length of the predictions' first axis
 
-    def example_gradients(self) -> tf.Tensor:
-        """Each example's gradient, its uses added up: [P, B, *layer.shape]."""
+    def example_gradients(self) -> Tensor:
+        """Each example's gradient d, its uses added up: [P, B, *layer.shape]."""
         parts = [rows.example_gradients() for rows in self.uses]
         if len(parts) == 1:
             return parts[0]
+        xp = arrays.of(parts[0])
         sizes = [dims(part)[1] for part in parts]
-        starts = []
-        for index, rows in enumerate(self.uses):
-            # Uses whose examples together make up the batch are towers. Otherwise they share examples.
-            siblings = [i for i, other in enumerate(self.uses) if other.use.piece == rows.use.piece]
-            towers = tf.equal(sum(sizes[i] for i in siblings), self.batch_size)
-            starts.append(tf.where(towers, sum(sizes[i] for i in siblings if i < index), 0))
-        length = tf.reduce_max(tf.add(starts, sizes))
+        starts = [self._first_example(index, sizes) for index in range(len(parts))]
+        ends = [start + size for start, size in zip(starts, sizes, strict=True)]
+        length = xp.max(xp.stack(ends))
         return sum(
-            tf.pad(part, [[0, 0], [start, length - start - size], *[[0, 0]] * (part.shape.rank - 2)])
-            for part, start, size in zip(parts, starts, sizes, strict=True)
+            xp.pad(part, axis=1, before=start, after=length - end)
+            for part, start, end in zip(parts, starts, ends, strict=True)
         )
+
+    def _first_example(self, index: int, sizes: Sequence[Tensor]) -> Tensor:
+        """Where in the batch a use's examples start, given how many each use has.
+
+        Uses whose examples together make up the batch are towers, side by side. Others share their examples.
+        """
+        xp, piece = arrays.of(self.examples), self.uses[index].use.piece
+        siblings = [i for i, other in enumerate(self.uses) if other.use.piece == piece]
+        are_towers = xp.equal(sum(sizes[i] for i in siblings), self.batch_size)
+        return xp.where(are_towers, sum(sizes[i] for i in siblings if i < index), 0)

@@ -1,33 +1,23 @@
-"""Runs decompositions in the background, on a schedule that no thread timing can change.
+"""Keeps decompositions up to date in the background, on a schedule that no thread timing can change.
 
 A snapshot taken at update t is installed at update t + lag, and the caller waits if it is late. The snapshot
-lives in variables and the worker only runs ahead, so a checkpoint holds a pending decomposition too.
+lives in variables and the thread only runs ahead, so a checkpoint holds a pending decomposition too.
 """
 
-import ctypes
-import functools
-import operator
-import platform
-import time
-import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-import numpy as np
-import tensorflow as tf
-
+from acktr import arrays
+from acktr.arrays import Tensor
+from acktr.curvature.decomposer import Decomposer, Renewal
 from acktr.curvature.factors import Decomposition
 from acktr.curvature.state import State, by_path
-from acktr.curvature.teamwork import in_turn, pool
-from acktr.errors import CurvatureWarning, TrainingError, require_range
+from acktr.curvature.teamwork import pool
+from acktr.errors import require_range
 from acktr.runtime.team import Team
-from acktr.runtime.threads import Background
 
 _NOT_PENDING = -1
-_LARGE_BYTES = 2**22
 Period = int | Callable[[int], int]  # or a function of the factor's size
-Results = dict[int, Sequence[np.ndarray | None]]  # by decomposition; None where it failed
 
 
 class Timing(NamedTuple):
@@ -44,138 +34,67 @@ def schedule_for(size: int, period: Period | None = None, lag: int | None = None
     return Timing(default.period if period is None else period, default.lag if lag is None else lag)
 
 
-class _Worker:
-    """The NumPy side of a queue."""
-
-    def __init__(self, compute: Callable[[Sequence[np.ndarray]], Results], team: Team) -> None:
-        self._compute, self._team, self._background = compute, team, Background("acktr-decomposition")
-        self._job: tuple[Sequence[np.ndarray], Future[Results]] | None = None
-        self.failure: Exception | None = None
-        self.seconds_waited = self.seconds_computed = 0.0  # in the caller's time
-
-    def submit(self, *snapshot: np.ndarray) -> None:
-        copies = [array.copy() for array in snapshot]  # TensorFlow reuses the buffers
-        self._job = copies, self._background.submit(lambda: self._compute_leanly(copies))
-
-    def collect(self, length: int, *arrays: np.ndarray) -> list[np.ndarray]:
-        """Takes a snapshot of that length, then the old results, which stay where a decomposition fails.
-
-        The new results are the job's, if this snapshot is the one submitted, and else are computed here.
-        """
-        (job, self._job), snapshot = (self._job, None), arrays[:length]
-        try:
-            submitted = job and all(map(np.array_equal, job[0], snapshot))
-            started = time.perf_counter()
-            if job and submitted:
-                own = job[1].result()
-                self.seconds_waited += time.perf_counter() - started
-            else:
-                own = self._compute(snapshot)
-                self.seconds_computed += time.perf_counter() - started
-            joined = self._team.join(own, operator.or_)
-            results = [result for index in sorted(joined) for result in joined[index]]
-            if any(result is None for result in results):
-                failed = "An eigendecomposition failed, in double precision too"
-                if not any(old.any() for old in arrays[length:]):  # with no basis, every step would be zero
-                    raise TrainingError(
-                        f"{failed}, and it was the first. Look for huge values in the inputs."
-                    )
-                warnings.warn(f"{failed}. Its old basis is kept.", CurvatureWarning, stacklevel=1)
-            return [old if new is None else new for old, new in zip(arrays[length:], results, strict=True)]
-        except Exception as error:
-            self.failure = error  # TensorFlow passes on only its text
-            raise
-
-    def _compute_leanly(self, snapshot: Sequence[np.ndarray]) -> Results:
-        """LAPACK needs many times a large factor's memory, which sets the process's peak."""
-        if max(array.nbytes for array in snapshot) < _LARGE_BYTES:
-            return self._compute(snapshot)
-        _release_spare_pages()
-        results = self._compute(snapshot)
-        _release_spare_pages()
-        return results
-
-
 class DecompositionQueue:
-    """Keeps the decompositions that share a schedule up to date. The team computes those not its `own`."""
+    """The decompositions that share a schedule. The rest of the team computes those not its `own`."""
 
     def __init__(
         self,
         decompositions: Sequence[Decomposition],
         schedule: Timing,
         team: Team,
-        own: Sequence[Decomposition],
+        own: Collection[Decomposition],
     ) -> None:
-        self._team = team
-        self._decompositions, self._period, self._lag = list(decompositions), *schedule
-        snapshots = [decomposition.snapshot() for decomposition in decompositions]
-        lengths = [len(snapshot) for snapshot in snapshots]
-        self.worker = _Worker(functools.partial(_compute_own, decompositions, own, lengths), team)
-        self._next_snapshot = tf.Variable(0, dtype=tf.int64, trainable=False)
-        self._due = tf.Variable(_NOT_PENDING, dtype=tf.int64, trainable=False)
-        kept = tf.nest.flatten(snapshots) if self._lag else []
-        self.pending = [tf.Variable(tf.zeros(t.shape, t.dtype), trainable=False) for t in kept]
+        self._xp = xp = arrays.of(decompositions[0].results[0])
+        self._decompositions, self._schedule, self._team = decompositions, schedule, team
+        self.decomposer = Decomposer(decompositions, own, team)
+        self._next_snapshot = xp.variable(xp.cast(0, xp.int64))  # the update at which it is taken
+        self._due = xp.variable(
+            xp.cast(_NOT_PENDING, xp.int64)
+        )  # the update at which `_pending` is installed
+        self._pending = [
+            [xp.variable(xp.zeros_like(tensor)) for tensor in each.snapshot()]
+            for each in (decompositions if schedule.lag else [])
+        ]
+
+    def advance(self, update: Tensor) -> None:
+        """Does what is due after `update` (from 1) updates of the averages. Repeating it does nothing."""
+        xp = self._xp
+        if self._schedule.lag:
+            xp.when((self._due > _NOT_PENDING) & (update >= self._due), self._install_pending)
+        is_free = xp.equal(self._due, _NOT_PENDING)
+        xp.when(is_free & (update >= xp.maximum(self._next_snapshot, 1)), lambda: self._renew(update))
 
     def state(self) -> State:
-        return by_path(_next_snapshot=self._next_snapshot, _due=self._due, pending=self.pending)
+        pending = [variable for snapshot in self._pending for variable in snapshot]
+        return by_path(_next_snapshot=self._next_snapshot, _due=self._due, pending=pending)
 
-    def advance(self, update: tf.Tensor) -> None:
-        """Does what is due after `update` (from 1) updates of the averages. Repeating it does nothing."""
+    def _renew(self, update: Tensor) -> None:
+        xp = self._xp
+        pool(self._team, [average for each in self._decompositions for average in each.averages()])
+        snapshots = [each.snapshot() for each in self._decompositions]
+        if self._schedule.lag:  # the first result is awaited, so that no raw gradient is ever applied
+            is_first = xp.equal(self._next_snapshot, 0)
+            xp.cond(is_first, lambda: self._install(snapshots), lambda: self._submit(snapshots, update))
+        else:
+            self._install(snapshots)
+        # Early averages change fast, so the intervals double up to the period.
+        xp.assign(self._next_snapshot, update + xp.minimum(update, self._schedule.period))
 
-        def take_snapshot() -> None:
-            pool(self._team, [average for each in self._decompositions for average in each.averages()])
-            snapshot = tf.nest.flatten([decomposition.snapshot() for decomposition in self._decompositions])
-            if self._lag:  # the first result is awaited, so that no raw gradient is ever applied
-                tf.cond(
-                    tf.equal(self._next_snapshot, 0),
-                    lambda: self._install(snapshot),
-                    lambda: submit(snapshot),
-                )
-            else:
-                self._install(snapshot)
-            # Early averages change fast, so the intervals double up to the period.
-            self._next_snapshot.assign(update + tf.minimum(update, self._period))
+    def _submit(self, snapshots: Sequence[Sequence[Tensor]], update: Tensor) -> None:
+        for variables, snapshot in zip(self._pending, snapshots, strict=True):
+            for variable, tensor in zip(variables, snapshot, strict=True):
+                self._xp.assign(variable, tensor)
+        self._xp.assign(self._due, update + self._schedule.lag)
+        self._xp.on_host(self.decomposer.submit, [snapshots])
 
-        def submit(snapshot: Sequence[tf.Tensor]) -> None:
-            for variable, tensor in zip(self.pending, snapshot, strict=True):
-                variable.assign(tensor)
-            self._due.assign(update + self._lag)
-            tf.numpy_function(self.worker.submit, snapshot, [])
+    def _install_pending(self) -> None:
+        self._install([[self._xp.read(variable) for variable in snapshot] for snapshot in self._pending])
+        self._xp.assign(self._due, _NOT_PENDING)
 
-        def install_pending() -> None:
-            self._install([tf.convert_to_tensor(variable) for variable in self.pending])
-            self._due.assign(_NOT_PENDING)
-
-        if self._lag:
-            tf.cond((self._due > _NOT_PENDING) & (update >= self._due), install_pending, lambda: None)
-        is_due = tf.equal(self._due, _NOT_PENDING) & (update >= tf.maximum(self._next_snapshot, 1))
-        tf.cond(is_due, take_snapshot, lambda: None)
-
-    def _install(self, snapshot: Sequence[tf.Tensor]) -> None:
-        variables = [variable for decomposition in self._decompositions for variable in decomposition.results]
-        collect = functools.partial(self.worker.collect, len(snapshot))
-        results = in_turn(self._team, collect, [*snapshot, *variables], [v.dtype for v in variables])
-        for variable, result in zip(variables, results, strict=True):
-            variable.assign(result)
-
-
-def _compute_own(
-    decompositions: Sequence[Decomposition],
-    own: Sequence[Decomposition],
-    lengths: Sequence[int],
-    snapshot: Sequence[np.ndarray],
-) -> Results:
-    arrays = iter(snapshot)
-    results: Results = {}
-    for index, (decomposition, length) in enumerate(zip(decompositions, lengths, strict=True)):
-        arguments = [next(arrays) for _ in range(length)]
-        if decomposition in own:
-            found = decomposition.attempt(*arguments)
-            results[index] = [None] * len(decomposition.results) if found is None else found
-    return results
-
-
-def _release_spare_pages() -> None:
-    """glibc keeps what each thread has freed, and lends none of it to another."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    def _install(self, snapshots: Sequence[Sequence[Tensor]]) -> None:
+        old_results = [each.results for each in self._decompositions]
+        renewals = list(map(Renewal, snapshots, old_results))
+        turns = self._team if self._team.size > 1 else None
+        results = self._xp.on_host(self.decomposer.collect, [renewals], like=old_results, turns=turns)
+        for decomposition, values in zip(self._decompositions, results, strict=True):
+            decomposition.install(values)

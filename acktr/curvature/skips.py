@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import tensorflow as tf
-
+from acktr import arrays
+from acktr.arrays import Tensor, Variable
 from acktr.errors import RunWarning, TrainingError, require_range
 
 DEFAULT_MAX_SKIPS = 10
@@ -46,14 +46,14 @@ class SkipWatch:
         self._times: Counter[str] = Counter()
         self._in_a_row, self._last_skip = 0, (0, 0)
 
-    def statistics(self, finite: tf.Variable) -> None:
+    def statistics(self, finite: Variable) -> None:
         def warn() -> None:
             self._warn(f"K-FAC dropped curvature statistics that were not finite. {_LOOK_AT_INPUTS}.")
 
         if self._limit:
-            _call_if(tf.logical_not(finite), warn, list)
+            _call_if(~arrays.of(finite).read(finite), warn, list)
 
-    def step(self, skipped: tf.Tensor, evidence: Callable[[], Sequence[tf.Tensor]]) -> None:
+    def step(self, skipped: Tensor, evidence: Callable[[], Sequence[Tensor]]) -> None:
         """`evidence` gives the cause, and the counts of steps taken and skipped."""
         if self._limit:
             _call_if(skipped, self._report, evidence)
@@ -76,17 +76,15 @@ class SkipWatch:
 
 
 def _call_if(
-    condition: tf.Tensor, function: Callable[..., None], arguments: Callable[[], Sequence[tf.Tensor]]
+    condition: Tensor, function: Callable[..., None], arguments: Callable[[], Sequence[Tensor]]
 ) -> None:
-    """Calls a Python function of integers. A graph leaves TensorFlow only if the condition holds."""
+    """Calls a Python function of integers. A graph calls out only if the condition holds."""
+    xp = arrays.of(condition)
 
     def call(*values: Any) -> None:
         function(*map(int, values))
 
-    def call_from_graph() -> None:
-        tf.numpy_function(call, arguments(), [])
+    def call_on_host() -> None:
+        xp.on_host(call, arguments())
 
-    if not tf.executing_eagerly():
-        tf.cond(condition, call_from_graph, lambda: None)
-    elif condition:
-        call(*arguments())
+    xp.when(condition, call_on_host)

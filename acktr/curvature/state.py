@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-import tensorflow as tf
+from acktr.arrays import Arrays, Variable
 
-State: TypeAlias = dict[str, tf.Variable]  # by path, such as "factors/0/average/total"
+State: TypeAlias = dict[str, Variable]  # by path, such as "factors/0/average/total"
 
 
 def by_path(**parts: Any) -> State:
@@ -28,14 +28,13 @@ def without_aliases(state: State) -> State:
     return {path: state[path] for path in first.values()}
 
 
-def variables_in(value: Any) -> Any:
+def variables_in(value: Any, xp: Arrays) -> Any:
     """The variables that an attribute of a user's block holds, nested as `by_path` takes them."""
-    if hasattr(value, "assign"):
+    if xp.is_variable(value):
         return value
     if callable(getattr(type(value), "state", None)):
         return value.state()
     if isinstance(value, list | tuple):
-        return [variables_in(item) for item in value]
-    if isinstance(value, tf.Module):
-        value = {name: part for name, part in vars(value).items() if not name.startswith("_self_")}
-    return {name: variables_in(part) for name, part in value.items()} if isinstance(value, Mapping) else {}
+        return [variables_in(item, xp) for item in value]
+    parts = value if isinstance(value, Mapping) else xp.attributes(value)
+    return {name: variables_in(part, xp) for name, part in parts.items()}

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from acktr.curvature.capture.graph import RESHAPES, Paths
+from acktr.curvature.capture.graph import RESHAPES, Paths, TracedUse
 from acktr.curvature.capture.patterns import ADDITIONS, recognise
 from acktr.curvature.capture.tags import Tag
 from acktr.curvature.capture.variables import Variables
 from acktr.curvature.choice import BlockChooser
-from acktr.curvature.layers import KERNEL_KINDS, Layer, Piece, Use
+from acktr.curvature.layers import KERNEL_KINDS, Layer, Piece
 from acktr.errors import CurvatureWarning
 
 _TAG_IT = "If it belongs to a layer, declare that with tag_dense, tag_conv2d or tag_scale_shift"
@@ -31,7 +31,7 @@ _REMEDIES = {
 
 
 class Discovery(NamedTuple):
-    layers: dict[Layer, list[Use]]
+    layers: dict[Layer, list[TracedUse]]
     unseen: dict[int, str]  # why a variable is opaque, and what the user can do about it
     unreached: list[int]  # variables that no prediction depends on
 
@@ -44,7 +44,7 @@ def discover(
     A variable is understood only if all its paths to `outputs` are.
     """
     paths = Paths(outputs, variables.values)
-    pieces: dict[Piece, list[Use]] = defaultdict(list)
+    pieces: dict[Piece, list[TracedUse]] = defaultdict(list)
     layers, unseen, unreached = {}, {}, []
     for index, variable in enumerate(variables.values):
         own_tags = [t for t in tags if variables.find(t.variable) == index and t.outputs.graph is paths.graph]
@@ -97,11 +97,11 @@ def warn_of_fallbacks(
             warnings.warn(f"{variables.names[index]} {problem}", CurvatureWarning, stacklevel=2)
 
 
-def _layer_kind(use: Use) -> str:
+def _layer_kind(use: TracedUse) -> str:
     return {"scale": "scale_shift", "shift": "bias"}.get(use.kind, use.kind)
 
 
-def _uses(whole: Piece, paths: Paths, tags: Sequence[Tag]) -> list[Use] | str:
+def _uses(whole: Piece, paths: Paths, tags: Sequence[Tag]) -> list[TracedUse] | str:
     """All uses of a variable, or the reason why they are not understood."""
     found = [(tag.use(whole), "its tag") for tag in tags] or [
         (recognise(site, paths), site.op.type) for site in paths.sites(whole.variable)
@@ -124,15 +124,15 @@ def _partition(pieces: Collection[Piece], size: int) -> bool:
     return len(pieces) == 1 or np.unique(np.concatenate([p.positions() for p in pieces])).size == size
 
 
-def _opaque_use(index: int, variable: tf.Variable) -> Use:
+def _opaque_use(index: int, variable: tf.Variable) -> TracedUse:
     """With no structure to go by, the whole batch's gradient counts as a single row."""
     size = math.prod(variable.shape)
-    return Use(
-        "opaque", Piece(index, (1, size)), variable, lambda gradient: tf.reshape(gradient, [1, 1, size])
+    return TracedUse(
+        "opaque", Piece(index, (1, size)), outputs=variable, output_rows=lambda g: tf.reshape(g, [1, 1, size])
     )
 
 
-def _pair_up(pieces: dict[Piece, list[Use]], paths: Paths, chooser: BlockChooser) -> dict[Piece, Piece]:
+def _pair_up(pieces: dict[Piece, list[TracedUse]], paths: Paths, chooser: BlockChooser) -> dict[Piece, Piece]:
     """Gives each shift to the first kernel or scale that it follows at every use."""
     shifts = {piece: uses for piece, uses in pieces.items() if uses[0].kind == "shift"}
     partners = {}
@@ -171,7 +171,7 @@ def _same_normalisation(tensor: tf.Tensor, paths: Paths, depth: int = 3) -> Iter
             yield from _same_normalisation(op.outputs[0], paths, depth - 1)
 
 
-def _same_columns(weight: Use, shift: Use) -> bool:
+def _same_columns(weight: TracedUse, shift: TracedUse) -> bool:
     """Whether the shift has one entry per output of the weight, and adds it to that output."""
     width = weight.piece.size // weight.piece.shape[-2]
     if shift.piece.size != width:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from acktr.curvature.capture.graph import ancestors
-from acktr.curvature.layers import Activity, Layer, Rows, Use
+from acktr.curvature.capture.graph import TracedUse, ancestors
+from acktr.curvature.layers import Activity, Layer, Rows
 from acktr.distributions import Distribution
 from acktr.errors import InputError
 from acktr.kfac_utils import dims
@@ -66,7 +66,7 @@ def _signs(shape: Sequence[tf.Tensor | int], seed: tf.Tensor, dtype: tf.DType) -
 
 
 def backpropagate(
-    passes: Passes, layers: Mapping[Layer, Sequence[Use]], dtype: tf.DType
+    passes: Passes, layers: Mapping[Layer, Sequence[TracedUse]], dtype: tf.DType
 ) -> dict[Layer, Activity]:
     """Runs the passes, and returns each layer's inputs and output gradients."""
     uses = [use for layer_uses in layers.values() for use in layer_uses]
@@ -79,7 +79,7 @@ def backpropagate(
     weighted = any(prediction.weights is not None for prediction in passes.predictions)
     heads = [(ancestors(p.parameters), p.weights) for p in passes.predictions] if weighted else []
 
-    def rows(layer: Layer, use: Use) -> Rows:
+    def rows(layer: Layer, use: TracedUse) -> Rows:
         """A use has the weights of the first distribution that it feeds."""
         weights = next((w for ops, w in heads if use.kind != "opaque" and use.outputs.op in ops), None)
         return Rows(layer, use, gradients[use], _row_weights(gradients[use], weights))
@@ -123,7 +123,10 @@ def _row_weights(gradients: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor |
 
 
 def check_layers(
-    passes: Passes, layers: Mapping[Layer, Sequence[Use]], variables: Sequence[tf.Variable], dtype: tf.DType
+    passes: Passes,
+    layers: Mapping[Layer, Sequence[TracedUse]],
+    variables: Sequence[tf.Variable],
+    dtype: tf.DType,
 ) -> tf.Tensor:
     """Adds ops that fail unless, in a single pass, each layer's Σ a gᵀ is the gradient of its variables.
 
@@ -137,7 +140,7 @@ def check_layers(
         error = tf.norm(sum(rows.summed_gradient() for rows in activity.uses) - layer.stack(truth))
         # Rounding errors grow with the terms of the sum, which may cancel, as they do before a normalisation.
         terms = sum(tf.norm(rows.gradients) for rows in activity.uses)
-        precision = 0.05 if any(rows.use.outputs.dtype.size < 4 for rows in activity.uses) else 0.01
+        precision = 0.05 if any(use.outputs.dtype.size < 4 for use in layers[layer]) else 0.01
         wrong = error > precision * (tf.norm(layer.stack(truth)) + terms * 0.02) + 1e-12
         message = (
             f"{layer.name}: the inputs and outputs of this {layer.kind} layer do not reproduce its gradient. "

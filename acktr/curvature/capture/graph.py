@@ -1,13 +1,14 @@
 """Walks a traced graph: what the predictions depend on, and where each variable goes."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from acktr.curvature.layers import Piece
+from acktr.curvature.layers import Piece, Use
 
 RESHAPES = frozenset({"Identity", "Cast", "Reshape", "ExpandDims", "Squeeze"})
 REARRANGEMENTS = frozenset({"Transpose", "StridedSlice", "Slice", "Split", "SplitV", "Unpack"})
@@ -26,6 +27,16 @@ class Site(NamedTuple):
     def other(self) -> tf.Tensor:
         """The other operand of a binary op."""
         return self.op.inputs[1 - self.slot]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TracedUse(Use):
+    """A use, with the place in the graph at which its g is read."""
+
+    outputs: tf.Tensor
+    output_rows: Callable[[tf.Tensor], tf.Tensor]  # a gradient at `outputs` → [B, T, *groups, out]
+    window: int = 1  # a convolution's kh·kw
+    columns: tuple[int, ...] | None = None  # the axes of `outputs` that a row spans; None for the last ones
 
 
 class Paths:

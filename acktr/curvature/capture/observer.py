@@ -17,7 +17,7 @@ from acktr.curvature.choice import BlockChooser
 from acktr.curvature.fisher import Fisher, Statistics
 from acktr.curvature.teamwork import team_mean
 from acktr.errors import InputError
-from acktr.kfac_utils import Vector, dims, scaled
+from acktr.kfac_utils import Vectors, dims, scaled
 from acktr.runtime.graphs import GraphFunction
 from acktr.runtime.team import Team
 
@@ -32,7 +32,7 @@ class Observation(NamedTuple):
     """Sums over a batch, which add across replicas."""
 
     loss: tf.Tensor
-    gradients: list[Vector | None]
+    gradients: Vectors
     examples: tf.Tensor
     statistics: Statistics
 

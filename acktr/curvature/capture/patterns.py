@@ -8,14 +8,14 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from acktr.curvature.capture.graph import RESHAPES, Paths, Site
-from acktr.curvature.layers import Piece, Use
+from acktr.curvature.capture.graph import RESHAPES, Paths, Site, TracedUse
+from acktr.curvature.layers import Piece
 from acktr.kfac_utils import dims
 
 ADDITIONS = frozenset({"Add", "AddV2", "BiasAdd"})
 
 
-def recognise(site: Site, paths: Paths) -> Use | None:
+def recognise(site: Site, paths: Paths) -> TracedUse | None:
     """The use that an op makes of a piece, or None if it follows no known pattern."""
     pattern = _PATTERNS.get(site.op.type)
     if pattern is None or any(tensor.shape.rank is None for tensor in (*site.op.inputs, *site.op.outputs)):
@@ -33,7 +33,9 @@ def as_rows(tensor: tf.Tensor, rows: Sequence[int], *columns: Sequence[int]) -> 
     return tf.reshape(ordered, [math.prod(shape[axis] for axis in axes) for axes in sets])
 
 
-def contraction(piece: Piece, inputs: tf.Tensor, outputs: tf.Tensor, w: str, x: str, y: str) -> Use | None:
+def contraction(
+    piece: Piece, inputs: tf.Tensor, outputs: tf.Tensor, w: str, x: str, y: str
+) -> TracedUse | None:
     """A dense layer written as the einsum `w,x->y`, where w labels the axes of the piece."""
     rows = [label for label in y if label not in w]
     groups = [label for label in w if label in x and label in y]
@@ -50,12 +52,12 @@ def contraction(piece: Piece, inputs: tf.Tensor, outputs: tf.Tensor, w: str, x: 
     lead = [groups] if groups else []
     kernel_axes = axes(w, *lead, fan_in, fan_out)
     kernel = piece.transpose([axis for chosen in kernel_axes for axis in chosen])
-    return Use(
+    return TracedUse(
         "dense",
         kernel.reshape(*(math.prod(piece.shape[axis] for axis in chosen) for chosen in kernel_axes)),
-        outputs,
-        lambda gradient: as_rows(gradient, *axes(y, rows, *lead, fan_out)),
         as_rows(inputs, *axes(x, rows, *lead, fan_in)),
+        outputs=outputs,
+        output_rows=lambda gradient: as_rows(gradient, *axes(y, rows, *lead, fan_out)),
         columns=_unless_last(axes(y, groups + fan_out)[0], outputs),
     )
 
@@ -77,7 +79,7 @@ def convolution(
     padding: str,
     dilations: Sequence[int],
     depthwise: bool = False,
-) -> Use:
+) -> TracedUse:
     """A channels-last convolution. A depthwise one has a group per channel."""
     *window, channels, filters = piece.shape
     area = math.prod(window)
@@ -102,10 +104,11 @@ def convolution(
         batch, *locations, _ = dims(gradient)
         return tf.reshape(gradient, [batch, math.prod(locations), *lead, fan_out])
 
-    return Use("depthwise" if depthwise else "conv", kernel, outputs, output_rows, images, input_rows, area)
+    kind = "depthwise" if depthwise else "conv"
+    return TracedUse(kind, kernel, images, input_rows, outputs=outputs, output_rows=output_rows, window=area)
 
 
-def elementwise(piece: Piece, outputs: tf.Tensor, inputs: tf.Tensor | None = None) -> Use | None:
+def elementwise(piece: Piece, outputs: tf.Tensor, inputs: tf.Tensor | None = None) -> TracedUse | None:
     """A shift, or a scale of `inputs`. The axes along which the piece is broadcast are its rows."""
     aligned = (1,) * (outputs.shape.rank - len(piece.shape)) + piece.shape
     rows = [axis for axis, size in enumerate(aligned) if size == 1]
@@ -118,8 +121,11 @@ def elementwise(piece: Piece, outputs: tf.Tensor, inputs: tf.Tensor | None = Non
 
     row = piece.reshape(1, piece.size)
     if inputs is None:
-        return Use("shift", row, outputs, to_rows, columns=_unless_last(columns, outputs))
-    return Use("scale", row, outputs, to_rows, to_rows(tf.broadcast_to(inputs, dims(outputs))))
+        return TracedUse(
+            "shift", row, outputs=outputs, output_rows=to_rows, columns=_unless_last(columns, outputs)
+        )
+    scaled_rows = to_rows(tf.broadcast_to(inputs, dims(outputs)))
+    return TracedUse("scale", row, scaled_rows, outputs=outputs, output_rows=to_rows)
 
 
 def _unless_last(axes: Sequence[int], tensor: tf.Tensor) -> tuple[int, ...] | None:
@@ -129,7 +135,7 @@ def _unless_last(axes: Sequence[int], tensor: tf.Tensor) -> tuple[int, ...] | No
     return None if chosen == long_axes[len(long_axes) - len(chosen) :] else tuple(chosen)
 
 
-def _matmul(site: Site, paths: Paths) -> Use | None:
+def _matmul(site: Site, paths: Paths) -> TracedUse | None:
     op, inputs, outputs = site.op, site.other, site.op.outputs[0]
     flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
     left, right = (
@@ -154,7 +160,7 @@ def _before_flattening(inputs: tf.Tensor, outputs: tf.Tensor, paths: Paths) -> t
     return inputs, outputs
 
 
-def _einsum(site: Site, paths: Paths) -> Use | None:
+def _einsum(site: Site, paths: Paths) -> TracedUse | None:
     operands, y = site.op.get_attr("equation").decode().split("->")
     labels = operands.split(",")
     if len(labels) != 2:
@@ -164,7 +170,9 @@ def _einsum(site: Site, paths: Paths) -> Use | None:
     )
 
 
-def _einsum_use(piece: Piece, inputs: tf.Tensor, outputs: tf.Tensor, w: str, x: str, y: str) -> Use | None:
+def _einsum_use(
+    piece: Piece, inputs: tf.Tensor, outputs: tf.Tensor, w: str, x: str, y: str
+) -> TracedUse | None:
     def spell_out(labels: str, rank: int) -> str:
         return labels.replace("...", string.digits[: rank - len(labels) + 3][::-1])
 
@@ -178,7 +186,7 @@ def _einsum_use(piece: Piece, inputs: tf.Tensor, outputs: tf.Tensor, w: str, x: 
     return contraction(piece, inputs, outputs, "".join(w[axis] for axis in kept), x, y)
 
 
-def _convolution(site: Site, paths: Paths) -> Use | None:
+def _convolution(site: Site, paths: Paths) -> TracedUse | None:
     op, images, outputs = site.op, site.other, site.op.outputs[0]
     if site.slot != 1 or op.get_attr("data_format") != b"NHWC":
         return None
@@ -211,7 +219,7 @@ def _before_dilation(
     return padded, after.outputs[0], dilations
 
 
-def _gather(site: Site, paths: Paths) -> Use | None:
+def _gather(site: Site, paths: Paths) -> TracedUse | None:
     op, piece = site.op, site.piece
     if op.get_attr("batch_dims") or (op.type == "GatherV2" and tf.get_static_value(op.inputs[2]) != 0):
         return None
@@ -219,10 +227,12 @@ def _gather(site: Site, paths: Paths) -> Use | None:
     columns = list(range(len(rows), op.outputs[0].shape.rank))
     table = piece.reshape(piece.shape[0], math.prod(piece.shape[1:]))
     ids = as_rows(op.inputs[1], rows)
-    return Use("embedding", table, op.outputs[0], lambda gradient: as_rows(gradient, rows, columns), ids)
+    return TracedUse(
+        "embedding", table, ids, outputs=op.outputs[0], output_rows=lambda g: as_rows(g, rows, columns)
+    )
 
 
-def _shift(site: Site, paths: Paths) -> Use | None:
+def _shift(site: Site, paths: Paths) -> TracedUse | None:
     op, piece = site.op, site.piece
     if op.type == "BiasAdd" and op.get_attr("data_format") == b"NCHW":
         piece = piece.reshape(piece.size, *[1] * (op.outputs[0].shape.rank - 2))
@@ -236,11 +246,11 @@ def _shift(site: Site, paths: Paths) -> Use | None:
     return use
 
 
-def _scale(site: Site, paths: Paths) -> Use | None:
+def _scale(site: Site, paths: Paths) -> TracedUse | None:
     return _batch_normalisation(site, paths) or elementwise(site.piece, site.op.outputs[0], site.other)
 
 
-def _batch_normalisation(site: Site, paths: Paths) -> Use | None:
+def _batch_normalisation(site: Site, paths: Paths) -> TracedUse | None:
     """y = x·k + (β − mean·k) with k = γ·rsqrt(variance). k has no examples, so read it as γ·x̂ + β."""
     products = paths.consumers(site.op.outputs[0])
     if site.other.op.type != "Rsqrt" or [op.type for op, _ in products] != ["Mul", "Mul"]:
@@ -261,7 +271,7 @@ def _batch_normalisation(site: Site, paths: Paths) -> Use | None:
     return elementwise(site.piece, total.outputs[0], centred * site.other)
 
 
-_PATTERNS: dict[str, Callable[[Site, Paths], Use | None]] = {
+_PATTERNS: dict[str, Callable[[Site, Paths], TracedUse | None]] = {
     **dict.fromkeys(("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"), _matmul),
     "Einsum": _einsum,
     **dict.fromkeys(("Conv2D", "DepthwiseConv2dNative"), _convolution),

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from acktr.curvature.capture.graph import TracedUse
 from acktr.curvature.capture.patterns import contraction, convolution, elementwise
-from acktr.curvature.layers import Piece, Use
+from acktr.curvature.layers import Piece
 
 
 class Tag(NamedTuple):
     variable: Any
     outputs: tf.Tensor
-    use: Callable[[Piece], Use | None]
+    use: Callable[[Piece], TracedUse | None]
 
 
 _recording: ContextVar[list[Tag] | None] = ContextVar("acktr_tags", default=None)
@@ -57,7 +58,7 @@ def tag_scale_shift(outputs: tf.Tensor, inputs: tf.Tensor, scale: Any = None, sh
 
 
 def _tag(
-    outputs: tf.Tensor, weight: Any, shift: Any, weight_use: Callable[[Piece, tf.Tensor], Use | None]
+    outputs: tf.Tensor, weight: Any, shift: Any, weight_use: Callable[[Piece, tf.Tensor], TracedUse | None]
 ) -> tf.Tensor:
     tags = _recording.get()
     if tags is None:

@@ -2,11 +2,12 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from acktr.curvature.parameters import Parameters
 from acktr.errors import InputError, suggestion
 from acktr.kfac_utils import Vectors, scaled
 
@@ -14,12 +15,7 @@ T = TypeVar("T")
 PerVariable = Mapping[Any, T] | Iterable[tuple[Any, T]]
 
 
-class Mover(NamedTuple):
-    move: Callable[[tf.Tensor], None]  # sets the variables to where they were plus a multiple of the steps
-    undo: Callable[[], None]
-
-
-class Variables:
+class Variables(Parameters):
     """An ordered set of TensorFlow or Keras variables, with unique names."""
 
     def __init__(self, variables: Iterable[Any], double: bool = False) -> None:
@@ -29,20 +25,17 @@ class Variables:
         if not given:
             raise InputError("There are no variables to optimize. Build the model, or call it once, first.")
         _require_tensorflow_backend(given)
-        self.values: list[tf.Variable] = [_unwrap(variable) for variable in given]
-        if not all(isinstance(value, tf.Variable) and value.dtype.is_floating for value in self.values):
+        values = [_unwrap(variable) for variable in given]
+        if not all(isinstance(value, tf.Variable) and value.dtype.is_floating for value in values):
             raise TypeError("Only floating-point TensorFlow and Keras variables can be optimized.")
+        double |= any(value.dtype.base_dtype == tf.float64 for value in values)
+        constraints = {i: v.constraint for i, v in enumerate(given) if v.constraint is not None}
+        super().__init__(values, tf.float64 if double else tf.float32, constraints)
         names = [getattr(variable, "path", variable.name).removesuffix(":0") for variable in given]
         repeats = Counter(names)
         self.names = [name if repeats[name] == 1 else f"{name}[{i}]" for i, name in enumerate(names)]
         self.frozen = [name for name, v in zip(self.names, given, strict=True) if not v.trainable]
-        self.constraints = {i: v.constraint for i, v in enumerate(given) if v.constraint is not None}
-        double |= any(value.dtype.base_dtype == tf.float64 for value in self.values)
-        self.dtype = tf.float64 if double else tf.float32  # of all the curvature's arithmetic
-        self._positions = {id(value): index for index, value in enumerate(self.values)}
-
-    def __len__(self) -> int:
-        return len(self.values)
+        self._positions = {id(value): index for index, value in enumerate(values)}
 
     def find(self, variable: Any) -> int | None:
         return self._positions.get(id(_unwrap(variable)))
@@ -87,39 +80,6 @@ class Variables:
             (vectors[index], self.values[index].dtype.base_dtype) for index in map(self.index, variables)
         ]
         return [None if vector is None else scaled(vector, 1, dtype) for vector, dtype in chosen]
-
-    def mover(self, steps: Vectors) -> Mover:
-        """Moves the variables from their present values. Each move ends within their constraints."""
-        # A constraint acts on a whole variable, so its step cannot stay sparse.
-        moving = {
-            index: tf.convert_to_tensor(step) if index in self.constraints else step
-            for index, step in enumerate(steps)
-            if step is not None
-        }
-        origins = {
-            index: tf.gather(self.values[index], step.indices)
-            if isinstance(step, tf.IndexedSlices)
-            else tf.identity(self.values[index])
-            for index, step in moving.items()
-        }
-
-        def write(index: int, value: tf.Tensor) -> None:
-            if isinstance(step := moving[index], tf.IndexedSlices):
-                self.values[index].scatter_update(tf.IndexedSlices(value, step.indices))
-            else:
-                self.values[index].assign(value)
-
-        def move(multiple: tf.Tensor) -> None:
-            for index, step in moving.items():
-                entries = step.values if isinstance(step, tf.IndexedSlices) else step
-                value = origins[index] + scaled(entries, multiple, self.values[index].dtype)
-                write(index, self.constraints[index](value) if index in self.constraints else value)
-
-        def undo() -> None:
-            for index, origin in origins.items():
-                write(index, origin)
-
-        return Mover(move, undo)
 
 
 def _require_tensorflow_backend(variables: Iterable[Any]) -> None:
