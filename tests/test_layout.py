@@ -4,6 +4,7 @@ import ast
 import collections
 import graphlib
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -75,6 +76,18 @@ def test_imports_point_down(module):
     if top(module) == "common":
         assert not {"tensorflow", "keras"} & libraries(module)
         assert {*map(top, own_imports(module))} <= {"common", "runtime", "errors"}
+
+
+def is_maths(module):
+    return top(module) in ("kfac_utils", "curvature") and not module.startswith("curvature.capture.")
+
+
+@pytest.mark.parametrize("module", [*filter(is_maths, SOURCES), "arrays"])
+def test_the_maths_imports_no_framework(module):
+    on_first_use = {"arrays": "runtime.tensorflow_arrays", "curvature.__init__": "curvature.capture.tags"}
+    plain = {"arrays", "errors", "runtime.team", "runtime.threads", on_first_use.get(module)}
+    assert libraries(module) <= {"acktr", "numpy", *sys.stdlib_module_names}
+    assert not [other for other in own_imports(module) if not is_maths(other) and other not in plain]
 
 
 def test_no_modules_import_each_other_in_a_circle():

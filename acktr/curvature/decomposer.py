@@ -73,10 +73,11 @@ class Decomposer:
         return computed
 
     def _compute(self, snapshots: _Snapshots) -> _Computed:
-        return {
-            index: decomposition.attempt(*snapshots[index]) or [None] * len(decomposition.results)
-            for index, decomposition in self._own.items()
-        }
+        computed: _Computed = {}
+        for index, decomposition in self._own.items():
+            results = decomposition.attempt(*snapshots[index])
+            computed[index] = [None] * len(decomposition.results) if results is None else results
+        return computed
 
     def _compute_leanly(self, snapshots: _Snapshots) -> _Computed:
         """LAPACK needs many times a large factor's memory, which sets the process's peak."""

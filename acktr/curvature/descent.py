@@ -238,7 +238,7 @@ class Descent:
 class _Trial(NamedTuple):
     """The latest try of the search."""
 
-    number: Tensor
+    number: Tensor | int
     multiple: Tensor  # of the step
     kl: Tensor  # as measured there
     settled: Tensor  # the KL is within the bound, and no longer step is to be tried

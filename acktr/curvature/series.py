@@ -207,7 +207,8 @@ def _lanczos_power(multiply: Callable[[Tensor], Tensor], matrix: Tensor, power: 
 
     empty = xp.zeros([steps, size], matrix.dtype)
     first = xp.divide_or_zero(xp.reshape(matrix, [1, size]), norm)
-    space = xp.while_loop(lambda space: space.found < steps, extend, _Krylov(0, first, empty, empty))
+    start = _Krylov(xp.cast(0, xp.int64), first, empty, empty)
+    space = xp.while_loop(lambda space: space.found < steps, extend, start)
     values, vectors = xp.eigh(xp.matmul(space.basis, space.images, transpose_b=True))
     coordinates = xp.matmul(vectors[:1] * xp.maximum(values, 0) ** power, xp.transpose(vectors))
     return xp.reshape(xp.matmul(norm * coordinates, space.basis), matrix.shape)

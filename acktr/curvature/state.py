@@ -10,7 +10,7 @@ State: TypeAlias = dict[str, Variable]  # by path, such as "factors/0/average/to
 
 def by_path(**parts: Any) -> State:
     """Flattens dicts and lists of variables: `by_path(a=[x, {"b": y}])` is `{"a/0": x, "a/1/b": y}`."""
-    state = {}
+    state: State = {}
     for name, part in parts.items():
         if isinstance(part, Mapping | list):
             items = part.items() if isinstance(part, Mapping) else enumerate(part)
