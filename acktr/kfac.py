@@ -18,7 +18,6 @@ import tensorflow as tf
 
 from acktr.curvature.blocks import BlockOptions
 from acktr.curvature.capture import replicas
-from acktr.curvature.capture.checkpoints import as_module
 from acktr.curvature.capture.discovery import warn_of_fallbacks
 from acktr.curvature.capture.estimator import MODES
 from acktr.curvature.capture.loss_state import Writes
@@ -31,7 +30,7 @@ from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics, Upkeep
 from acktr.curvature.hyperparameters import Schedule
 from acktr.curvature.queue import Period
 from acktr.curvature.skips import DEFAULT_MAX_SKIPS, SkipWatch
-from acktr.curvature.state import by_path, without_aliases
+from acktr.curvature.state import as_tree, by_path, without_aliases
 from acktr.errors import InputError, require_range
 from acktr.kfac_utils import Vectors, scale_all
 from acktr.runtime.graphs import GraphFunction
@@ -205,17 +204,19 @@ class KfacOptimizer(tf.Module):
         if cold_learning_rate is not None and not cold_steps:
             raise InputError("cold_learning_rate does nothing without cold_steps. Give both, or neither.")
         require_range("subsample", subsample, 1)
-        self._variables, self._measure_kl, self._jit_compile = Variables(variables), measure_kl, jit_compile
+        self._variables = Variables(variables)
         if frozen := self._variables.frozen:
             raise InputError(
                 f"{frozen[0]} is not trainable. Leave it out, as does model.trainable_variables."
             )
-        self._skips = SkipWatch(max_skips)
+        self._measure_kl, self._jit_compile, self._skips = measure_kl, jit_compile, SkipWatch(max_skips)
+
         cold = ColdStart(cold_steps, cold_learning_rate, cold_max_norm)
         with tf.init_scope():
             bound = math.inf if max_kl is None else max_kl
             self._stepper = Descent(self._variables, learning_rate, bound, damping, momentum, cold)
-            self._descent = as_module(self._stepper.state())  # for tf.train.Checkpoint, under this name
+            # tf.train.Checkpoint follows attributes, so `_descent` and `_fisher` begin its keys.
+            self._descent = as_tree(self._stepper.state())
 
         if not isinstance(weight_decay, Iterable):
             weight_decay = [(variable, weight_decay) for variable in self._variables.values]
@@ -322,6 +323,7 @@ class KfacOptimizer(tf.Module):
         """Every variable that the optimizer keeps, by a lasting name. Those of the curvature need `build`."""
         curvature = self._graphs.fisher.state() if self._graphs else {}
         state = without_aliases(by_path(descent=self._stepper.state(), fisher=curvature))
+        # Only the keys of tf.train.Checkpoint keep the underscores of private attributes.
         return {re.sub("/_+", "/", path): variable for path, variable in state.items()}
 
     @_as_written
@@ -341,7 +343,6 @@ class KfacOptimizer(tf.Module):
     @_as_written
     def apply_statistics(self, statistics: Statistics) -> None:
         """Averages statistics in. Non-finite ones are dropped, and steps skipped until finite ones come."""
-
         graphs = self._built
 
         def average(total: Statistics, _: Any) -> None:
@@ -410,7 +411,7 @@ class KfacOptimizer(tf.Module):
         warn_of_fallbacks(survey.found, survey.unmodelled, self._variables, self._chooser)
         with tf.init_scope():
             fisher = Fisher(self._variables, survey.found.layers, self._chooser, self._upkeep)
-            self._fisher = as_module(fisher.state())  # a checkpoint that was read earlier fills it now
+            self._fisher = as_tree(fisher.state())  # a checkpoint that was read earlier fills it now
         return _Graphs(self._observer, fisher, self._stepper, self._measure_kl, self._jit_compile)
 
     @property
@@ -445,7 +446,7 @@ class KfacOptimizer(tf.Module):
 
     @contextlib.contextmanager
     def _decomposition_errors(self) -> Iterator[None]:
-        """Raises a worker's own exception in place of TensorFlow's report of it."""
+        """Raises a decomposition's own exception in place of TensorFlow's report of it."""
         try:
             yield
         except tf.errors.OpError:

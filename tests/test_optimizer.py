@@ -404,7 +404,7 @@ def test_a_users_block_is_saved_through_its_attributes(tmp_path):
             super().__init__(layer, options)
             self.factors = [self.factor(layer.size, diagonal=True)]
             self.only_factor = self.factors[0]
-            self._extras = {"examples": [MovingAverage([], options.dtype)]}
+            self._extras = {"variables": [MovingAverage([], options.dtype)]}
             self.state, self.helper = tf.Variable(0), tf.Module()
             self.helper.calls = tf.Variable(0)
 
@@ -419,7 +419,7 @@ def test_a_users_block_is_saved_through_its_attributes(tmp_path):
         return optimizer, {k.removeprefix(prefix): v for k, v in optimizer.state().items() if prefix in k}
 
     (old, saved), (new, restored) = fresh(), fresh()
-    averages = ["factors/0/average", "extras/examples/0"]
+    averages = ["factors/0/average", "extras/variables/0"]
     assert set(saved) == {
         "state",
         "helper/calls",

@@ -20,6 +20,18 @@ def by_path(**parts: Any) -> State:
     return state
 
 
+def as_tree(state: State) -> dict[str, Any]:
+    """The inverse of `by_path`, with dicts at every level."""
+    tree: dict[str, Any] = {}
+    for path, variable in state.items():
+        *parents, name = path.split("/")
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[name] = variable
+    return tree
+
+
 def without_aliases(state: State) -> State:
     """Each variable once, under the first path that leads to it."""
     first: dict[int, str] = {}
