@@ -1,30 +1,36 @@
 """The K-FAC optimizer: natural-gradient steps, with momentum, inside a KL trust region.
 
 A step has three stages. `Observer` traces the loss for gradients and curvature statistics, `Fisher` averages
-and decomposes those, and `Descent` turns the gradients into a step.
+and decomposes those, and `Descent` turns the gradients into a step. `_Graphs` joins them into TensorFlow
+graphs, and `KfacOptimizer` is what the user calls.
 """
 
 import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
-from acktr.curvature import replicas
 from acktr.curvature.blocks import BlockOptions
+from acktr.curvature.capture import replicas
+from acktr.curvature.capture.discovery import warn_of_fallbacks
+from acktr.curvature.capture.estimator import MODES
+from acktr.curvature.capture.loss_state import Writes
+from acktr.curvature.capture.observer import Arguments, LastBatch, Observation, Observer, Survey
+from acktr.curvature.capture.tracing import LossFunction
+from acktr.curvature.capture.variables import PerVariable, Variables
+from acktr.curvature.choice import DEFAULT_MAX_FACTOR_SIZE, BlockChoice, BlockChooser
 from acktr.curvature.descent import ColdStart, Descent, Proposal, StepInfo
-from acktr.curvature.estimator import MODES
-from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics
+from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics, Upkeep
 from acktr.curvature.hyperparameters import Schedule
-from acktr.curvature.observer import Batch, LastBatch, Observation, Observer
 from acktr.curvature.queue import Period
-from acktr.curvature.recipe import DEFAULT_MAX_FACTOR_SIZE, BlockChoice, Recipe
 from acktr.curvature.skips import DEFAULT_MAX_SKIPS, SkipWatch
-from acktr.curvature.tracing import LossFunction
-from acktr.curvature.variables import PerVariable, Variables
+from acktr.curvature.state import as_tree, by_path, without_aliases
 from acktr.errors import InputError, require_range
 from acktr.kfac_utils import Vectors, scale_all
 from acktr.runtime.graphs import GraphFunction
@@ -36,10 +42,93 @@ _NO_STATISTICS = f"{NO_STATISTICS}, with update_statistics or step."
 _as_written = tf.autograph.experimental.do_not_convert  # spares a caller's AutoGraph from rewriting all this
 
 
+def _graph(method: Callable[..., Any]) -> Any:
+    """Runs a method of `_Graphs` as a graph."""
+    return functools.cached_property(lambda self: GraphFunction(functools.partial(method, self)))
+
+
+def _compilable_graph(method: Callable[..., Any]) -> Any:
+    """Runs it as a graph that XLA may compile. XLA cannot call out to the queue of decompositions."""
+    return functools.cached_property(
+        lambda self: GraphFunction(functools.partial(method, self), self.jit_compile)
+    )
+
+
+@dataclass(eq=False)
+class _Graphs:
+    """A step and its parts, for an optimizer that knows its layers."""
+
+    observer: Observer
+    fisher: Fisher
+    descent: Descent
+    measure_kl: bool
+    jit_compile: bool
+
+    @_graph
+    def step(self, batch: Arguments) -> StepInfo:
+        return self.step_in_replica(batch)
+
+    def step_in_replica(self, batch: Arguments) -> StepInfo:
+        """The whole step. It is no graph of its own, because replicas cannot meet inside one."""
+        observed, writes = self.observe(batch)
+        info = replicas.once(self.learn, observed, batch if self.measure_kl else ())
+        self.observer.state.commit(writes, info.skipped)
+        return info
+
+    def learn(self, observed: Observation, batch: Arguments) -> StepInfo:
+        """Updates the curvature and takes a step, from the sums over all replicas."""
+        mean = tf.math.reciprocal_no_nan(observed.examples)
+        self.average(observed.statistics)
+        self.refresh()
+        # A loss that is not finite may still have a finite gradient, which is not to be trusted.
+        gradients = scale_all(observed.gradients, tf.where(tf.math.is_finite(observed.loss), mean, math.nan))
+        return self.descend(gradients, batch)._replace(loss=observed.loss * mean)
+
+    @_compilable_graph
+    def observe(self, batch: Arguments) -> tuple[Observation, Writes]:
+        return self.observer.observe(self.fisher, batch)
+
+    @_compilable_graph
+    def statistics(self, batch: Arguments) -> Statistics:
+        return self.observer.statistics(self.fisher, batch)
+
+    @_compilable_graph
+    def average(self, statistics: Statistics) -> None:
+        self.fisher.update(statistics)
+
+    @_graph
+    def refresh(self) -> None:
+        self.fisher.refresh()
+
+    @_compilable_graph
+    def multiply(self, vectors: Vectors, power: float) -> Vectors:
+        return self.fisher.multiply(vectors, power)
+
+    @_compilable_graph
+    def whiten_and_clip(self, gradients: Vectors) -> Vectors:
+        return self.descent.whiten_and_clip(self.fisher, gradients)[0]
+
+    @_compilable_graph
+    def propose(self, gradients: Vectors) -> Proposal:
+        return self.descent.propose(self.fisher, gradients)
+
+    @_compilable_graph
+    def apply(self, proposal: Proposal, batch: Arguments) -> StepInfo:
+        return self._move(proposal, batch)
+
+    @_compilable_graph
+    def descend(self, gradients: Vectors, batch: Arguments) -> StepInfo:
+        return self._move(self.descent.propose(self.fisher, gradients), batch)
+
+    def _move(self, proposal: Proposal, batch: Arguments) -> StepInfo:
+        kl_from_now = functools.partial(self.observer.kl_from_now, batch) if self.measure_kl else None
+        return self.descent.apply(self.fisher, proposal, kl_from_now)
+
+
 def _adjustable(name: str) -> property:
     return property(
-        lambda self: getattr(self._descent, name)(),
-        lambda self, value: getattr(self._descent, name).assign(value),
+        lambda self: getattr(self._stepper, name)(),
+        lambda self, value: getattr(self._stepper, name).assign(value),
     )
 
 
@@ -115,53 +204,47 @@ class KfacOptimizer(tf.Module):
         if cold_learning_rate is not None and not cold_steps:
             raise InputError("cold_learning_rate does nothing without cold_steps. Give both, or neither.")
         require_range("subsample", subsample, 1)
-        self._variables, self._measure_kl, self._calls = Variables(variables), measure_kl, _Calls()
+        self._variables = Variables(variables)
         if frozen := self._variables.frozen:
             raise InputError(
                 f"{frozen[0]} is not trainable. Leave it out, as does model.trainable_variables."
             )
-        self._skips = SkipWatch(max_skips)
+        self._measure_kl, self._jit_compile, self._skips = measure_kl, jit_compile, SkipWatch(max_skips)
+
         cold = ColdStart(cold_steps, cold_learning_rate, cold_max_norm)
-        # The attributes that lead to variables, here and below, are the keys of users' checkpoints.
         with tf.init_scope():
             bound = math.inf if max_kl is None else max_kl
-            self._descent = Descent(self._variables, learning_rate, bound, damping, momentum, cold)
+            self._stepper = Descent(self._variables, learning_rate, bound, damping, momentum, cold)
+            # tf.train.Checkpoint follows attributes, so `_descent` and `_fisher` begin its keys.
+            self._descent = as_tree(self._stepper.state())
 
         if not isinstance(weight_decay, Iterable):
             weight_decay = [(variable, weight_decay) for variable in self._variables.values]
         dtype, max_rows = self._variables.dtype, subsample and 100 * subsample
-        self._recipe = Recipe(
-            self._variables,
+        self._chooser = BlockChooser(
             BlockOptions(
-                self._descent.damping, dtype, factored_damping, balance_damping, max_factor_size, max_rows
+                self._stepper.damping, dtype, factored_damping, balance_damping, max_factor_size, max_rows
             ),
-            decay=stats_decay,
             by_variable=self._variables.by_position(blocks),
             by_kind=default_blocks or {},
             weight_decay=self._variables.by_position(weight_decay),
             join_biases=join_biases,
-            period=decompose_every,
-            lag=decomposition_lag,
-            team=_team,
         )
-        self._observer = observer = Observer(
-            loss_fn, self._recipe, estimation_mode, subsample, seed, measure_kl, check
+        self._upkeep = Upkeep(stats_decay, decompose_every, decomposition_lag, _team)
+        self._observer = Observer(
+            loss_fn,
+            self._variables,
+            self._chooser,
+            _team,
+            mode=estimation_mode,
+            subsample=subsample,
+            seed=seed,
+            measures_kl=measure_kl,
+            checks=check,
         )
-
-        # XLA cannot call out to the queue, so only the graphs on either side of it are compiled.
-        graph = functools.partial(GraphFunction, jit_compile=jit_compile)
-        self._observe = graph(lambda batch: observer.observe(self._fisher, batch))
-        self._gather = graph(lambda batch: observer.statistics(self._fisher, batch))
-        self._average = graph(lambda statistics: self._fisher.update(statistics))
-        self._refresh = GraphFunction(lambda: self._fisher.refresh())
-        self._multiply = graph(lambda vectors, power: self._fisher.multiply(vectors, power))
-        self._whiten_and_clip = graph(
-            lambda gradients: self._descent.whiten_and_clip(self._fisher, gradients)[0]
-        )
-        self._propose = graph(lambda gradients: self._descent.propose(self._fisher, gradients))
-        self._apply = graph(self._move)
-        self._descend = graph(lambda g, batch: self._move(self._descent.propose(self._fisher, g), batch))
-        self._step = GraphFunction(self._observe_and_learn)
+        self._graphs: _Graphs | None = None  # until `build`
+        self._checked = self._gave_statistics = False
+        self._last_batch = LastBatch()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FIXED_SETTINGS:
@@ -179,70 +262,75 @@ class KfacOptimizer(tf.Module):
     @property
     def iterations(self) -> tf.Variable:
         """Steps taken: the argument of schedules."""
-        return self._descent.iterations
+        return self._stepper.iterations
 
     @property
     def skipped_steps(self) -> tf.Variable:
-        return self._descent.skipped_steps
+        return self._stepper.skipped_steps
 
     @property
     def statistics_finite(self) -> tf.Variable:
         """Whether the latest statistics were. Steps are skipped while they are not."""
-        self._require_built()
-        return self._fisher.last_update_finite
+        return self._built.fisher.last_update_finite
 
     @property
     def seconds_waited(self) -> float:
         """For background decompositions that were late. If it grows, raise `decomposition_lag`."""
-        queues = self._fisher.queues if hasattr(self, "_fisher") else []
-        return sum(queue.worker.seconds_waited for queue in queues)
+        queues = self._graphs.fisher.queues if self._graphs else []
+        return sum(queue.decomposer.seconds_waited for queue in queues)
 
     @property
     def seconds_decomposing(self) -> float:
         """For the decompositions that were not in the background. If it grows, raise `decompose_every`."""
-        queues = self._fisher.queues if hasattr(self, "_fisher") else []
-        return sum(queue.worker.seconds_computed for queue in queues)
+        queues = self._graphs.fisher.queues if self._graphs else []
+        return sum(queue.decomposer.seconds_computed for queue in queues)
 
     @_as_written
     def step(self, *batch: Any) -> StepInfo:
         """Updates the statistics from `loss_fn(*batch)`, then takes one step on its gradient."""
         self.build(*batch)
         with self._decomposition_errors():
-            info = self._observe_and_learn(batch) if replicas.in_replica() else self._step(batch)
+            info = self._built.step_in_replica(batch) if replicas.in_replica() else self._built.step(batch)
         return self._watched(info)
 
     @_as_written
     def build(self, *batch: Any) -> None:
         """Finds the layers and creates the state. The first call with a batch does this unasked."""
-        if self._calls.checked:
+        if self._checked:
             return
         survey = self._observer.survey(batch)
         checked = tf.executing_eagerly() and bool(self._observer.check(batch))
 
         def create(*_: Any) -> None:
-            if not hasattr(self, "_fisher"):
-                with tf.init_scope():
-                    self._fisher = Fisher(self._recipe, *survey)
-            self._calls.checked = checked
+            if self._graphs is None:
+                self._graphs = self._create_graphs(survey)
+            self._checked = checked
 
         def check() -> None:
             self._observer.check(batch)
 
         replicas.once(create)
         if not tf.executing_eagerly():  # there are no values to check until the caller's graph runs
-            tf.cond(tf.equal(self._fisher.updates, 0), check, lambda: None)
+            tf.cond(tf.equal(self._built.fisher.updates, 0), check, lambda: None)
 
     def describe(self) -> str:
         """A table of each variable's block, factor sizes and memory."""
-        if not hasattr(self, "_fisher"):
+        if self._graphs is None:
             return "No batch has been seen yet, so the layers are unknown. Call build or step first."
-        return self._fisher.describe()
+        return self._graphs.fisher.describe()
+
+    def state(self) -> dict[str, tf.Variable]:
+        """Every variable that the optimizer keeps, by a lasting name. Those of the curvature need `build`."""
+        curvature = self._graphs.fisher.state() if self._graphs else {}
+        state = without_aliases(by_path(descent=self._stepper.state(), fisher=curvature))
+        # Only the keys of tf.train.Checkpoint keep the underscores of private attributes.
+        return {re.sub("/_+", "/", path): variable for path, variable in state.items()}
 
     @_as_written
     def update_statistics(self, *batch: Any) -> None:
         """Averages one batch's curvature into the factors."""
         if self._measure_kl:
-            self._calls.last_batch.remember(batch)
+            self._last_batch.remember(batch)
         self.apply_statistics(self.compute_statistics(*batch))
 
     @_as_written
@@ -250,18 +338,18 @@ class KfacOptimizer(tf.Module):
         """Nested sums and counts. Those of several batches add, with `tf.nest.map_structure(tf.add, …)`."""
         self.build(*batch)
         self._observer.state.settle()
-        return self._gather(batch)
+        return self._built.statistics(batch)
 
     @_as_written
     def apply_statistics(self, statistics: Statistics) -> None:
         """Averages statistics in. Non-finite ones are dropped, and steps skipped until finite ones come."""
+        graphs = self._built
 
         def average(total: Statistics, _: Any) -> None:
-            self._average(total)
-            self._skips.statistics(self._fisher.last_update_finite)
+            graphs.average(total)
+            self._skips.statistics(graphs.fisher.last_update_finite)
 
-        self._require_built()
-        self._calls.gave_statistics = True
+        self._gave_statistics = True
         replicas.once(average, statistics)
 
     @_as_written
@@ -278,7 +366,7 @@ class KfacOptimizer(tf.Module):
             )
         ordered = self._variables.arrange(zip(vectors, self._variables.values, strict=True))
         self._prepare()
-        return self._variables.select(self._multiply(ordered, float(power)), self._variables.values)
+        return self._variables.select(self._built.multiply(ordered, float(power)), self._variables.values)
 
     @_as_written
     def getKfacPrecondUpdates(self, gradlist: Sequence[Any], varlist: Sequence[Any]) -> Vectors:
@@ -287,17 +375,17 @@ class KfacOptimizer(tf.Module):
             raise InputError(f"Got {len(gradlist)} gradients for {len(varlist)} variables.")
         gradients = self._variables.arrange(zip(gradlist, varlist, strict=True))
         self._prepare()
-        return self._variables.select(self._whiten_and_clip(gradients), varlist)
+        return self._variables.select(self._built.whiten_and_clip(gradients), varlist)
 
     @_as_written
     def apply_gradients(
-        self, grads_and_vars: Iterable[tuple[Any, Any]], batch: Batch | None = None
+        self, grads_and_vars: Iterable[tuple[Any, Any]], batch: Arguments | None = None
     ) -> StepInfo:
         """Takes one step. The KL is measured on `batch`, by default that of the last `update_statistics`."""
 
-        def descend(gradients: Vectors, batch: Batch) -> StepInfo:
-            self._prepare(require_statistics=not self._calls.gave_statistics)  # if all were dropped, skip
-            return self._descend(gradients, batch)
+        def descend(gradients: Vectors, batch: Arguments) -> StepInfo:
+            self._prepare(require_statistics=not self._gave_statistics)  # if all were dropped, skip
+            return self._built.descend(gradients, batch)
 
         gradients = self._variables.arrange(grads_and_vars)
         if replicas.in_replica():
@@ -310,78 +398,61 @@ class KfacOptimizer(tf.Module):
     def propose_step(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Proposal:
         """The step that `apply_gradients` would try. Neither the weights nor the momentum change."""
         self._prepare()
-        return self._propose(self._variables.arrange(grads_and_vars))
+        return self._built.propose(self._variables.arrange(grads_and_vars))
 
     @_as_written
-    def apply_step(self, proposal: Proposal, batch: Batch | None = None) -> StepInfo:
+    def apply_step(self, proposal: Proposal, batch: Arguments | None = None) -> StepInfo:
         """Takes a proposed step. `batch` is as for `apply_gradients`."""
-        info = self._apply(proposal, self._kl_batch(batch))
+        info = self._built.apply(proposal, self._kl_batch(batch))
         self._observer.state.settle(info.skipped)
         return self._watched(info)
 
-    def _observe_and_learn(self, batch: Batch) -> StepInfo:
-        observed, writes = self._observe(batch)
-        info = replicas.once(self._learn, observed, batch if self._measure_kl else ())
-        self._observer.state.commit(writes, info.skipped)
-        return info
+    def _create_graphs(self, survey: Survey) -> _Graphs:
+        warn_of_fallbacks(survey.found, survey.unmodelled, self._variables, self._chooser)
+        with tf.init_scope():
+            fisher = Fisher(self._variables, survey.found.layers, self._chooser, self._upkeep)
+            self._fisher = as_tree(fisher.state())  # a checkpoint that was read earlier fills it now
+        return _Graphs(self._observer, fisher, self._stepper, self._measure_kl, self._jit_compile)
 
-    def _learn(self, observed: Observation, batch: Batch) -> StepInfo:
-        mean = tf.math.reciprocal_no_nan(observed.examples)
-        self._average(observed.statistics)
-        self._refresh()
-        # A loss that is not finite may still have a finite gradient, which is not to be trusted.
-        gradients = scale_all(observed.gradients, tf.where(tf.math.is_finite(observed.loss), mean, math.nan))
-        return self._descend(gradients, batch)._replace(loss=observed.loss * mean)
+    @property
+    def _built(self) -> _Graphs:
+        if self._graphs is None:
+            raise RuntimeError(_NO_STATISTICS)
+        return self._graphs
 
     def _watched(self, info: StepInfo) -> StepInfo:
-        evidence = functools.partial(self._descent.explain_skip, self._fisher, info.vFv, info.loss)
+        evidence = functools.partial(self._stepper.explain_skip, self._built.fisher, info.vFv, info.loss)
         replicas.once(lambda *_: self._skips.step(info.skipped, evidence))
         return info
 
-    def _move(self, proposal: Proposal, batch: Batch) -> StepInfo:
-        kl_from_now = functools.partial(self._observer.kl_from_now, batch) if self._measure_kl else None
-        return self._descent.apply(self._fisher, proposal, kl_from_now)
-
-    def _kl_batch(self, batch: Batch | None) -> Batch:
+    def _kl_batch(self, batch: Arguments | None) -> Arguments:
         if not self._measure_kl:
             return ()
         if not isinstance(batch, Sequence | None):
             raise InputError("batch must be a tuple of the loss function's arguments, such as (x,).")
-        return self._calls.last_batch.recall() if batch is None else batch
-
-    def _require_built(self) -> None:
-        if not hasattr(self, "_fisher"):
-            raise RuntimeError(_NO_STATISTICS)
+        return self._last_batch.recall() if batch is None else batch
 
     def _prepare(self, require_statistics: bool = True) -> None:
         """Brings the decompositions up to date, waiting for the first."""
-        self._require_built()
+        updates = self._built.fisher.updates
         if replicas.in_replica():
             raise RuntimeError("The curvature is shared by all replicas: call this outside strategy.run.")
         if require_statistics and not tf.executing_eagerly():
-            tf.debugging.Assert(self._fisher.updates > 0, [_NO_STATISTICS])
-        elif require_statistics and self._fisher.updates == 0:
+            tf.debugging.Assert(updates > 0, [_NO_STATISTICS])
+        elif require_statistics and updates == 0:
             raise RuntimeError(_NO_STATISTICS)
         with self._decomposition_errors():
-            self._refresh()
+            self._built.refresh()
 
     @contextlib.contextmanager
     def _decomposition_errors(self) -> Iterator[None]:
-        """Raises a worker's own exception in place of TensorFlow's report of it."""
+        """Raises a decomposition's own exception in place of TensorFlow's report of it."""
         try:
             yield
         except tf.errors.OpError:
-            if failure := self._fisher.take_failure():
+            if failure := self._built.fisher.take_failure():
                 raise failure from None
             raise
 
 
 _FIXED_SETTINGS = {*inspect.signature(KfacOptimizer).parameters, "lr"} - {*dir(KfacOptimizer), "_team"}
-
-
-class _Calls:
-    """What the optimizer remembers of earlier calls, out of a checkpoint's sight."""
-
-    def __init__(self) -> None:
-        self.checked = self.gave_statistics = False
-        self.last_batch = LastBatch()

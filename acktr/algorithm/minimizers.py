@@ -3,7 +3,7 @@
 import abc
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -15,9 +15,9 @@ from acktr.algorithm.transitions import Transitions
 from acktr.config.schedules import Stream, seeds
 from acktr.config.settings import NETWORKS
 from acktr.config.step_settings import StepSettings
+from acktr.curvature.capture.variables import Variables
 from acktr.curvature.layers import KINDS
 from acktr.curvature.queue import schedule_for
-from acktr.curvature.variables import Variables
 from acktr.kfac import KfacOptimizer
 from acktr.nets.layers import Activations
 from acktr.nets.weights import Role, Weight
@@ -147,7 +147,7 @@ class Natural(Minimizer):
         return StepReport(info.kl, info.vFv, info.scale, tf.where(info.skipped, cause, int(Skip.NONE)))
 
     def state(self) -> dict[str, tf.Variable]:
-        return {name[1:]: v for name, v in _variables(self.optimizer, "", set())}
+        return self.optimizer.state()
 
     def queue_seconds(self) -> dict[str, float]:
         return {"decomposition": self.optimizer.seconds_decomposing, "waiting": self.optimizer.seconds_waited}
@@ -210,14 +210,3 @@ class FirstOrder(Minimizer):
             adam(beta1=0.9, beta2=0.999, beta1_power=0.9**steps, beta2_power=0.999**steps, epsilon=1e-8)
         else:  # Adam without momentum or bias correction
             adam(beta1=0.0, beta2=0.99, beta1_power=0.0, beta2_power=0.0, epsilon=1e-5)
-
-
-def _variables(node: Any, path: str, seen: set[int]) -> Iterator[tuple[str, tf.Variable]]:
-    """What `tf.train.Checkpoint` would store, each variable under the first path that leads to it."""
-    if id(node) in seen:
-        return
-    seen.add(id(node))
-    if isinstance(node, tf.Variable):
-        yield path, node
-    for name, child in tf.train.TrackableView.children(node).items():
-        yield from _variables(child, f"{path}/{name.lstrip('_')}", seen)
