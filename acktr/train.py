@@ -62,7 +62,8 @@ def plan_update(settings: Settings, progress: Progress, continuous_actions: int)
         learning_rate=learning_rate(settings, progress.steps) * progress.rate_factor,
         gamma=discount(settings, progress.reward_mean, progress.reward_square, lengths),
         usual_variance=progress.usual_variance,
-        new_statistics=progress.updates % settings.stats_interval == 0,
+        # Statistics that were not finite hold up every step until new ones come.
+        new_statistics=progress.updates % settings.stats_interval == 0 or progress.skips_in_a_row > 0,
     )
 
 

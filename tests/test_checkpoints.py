@@ -72,7 +72,7 @@ def test_a_killed_run_resumes_to_the_very_same_end(capsys):
 def test_two_resumes_are_identical_and_max_hours_ends_them_cleanly(run, capsys):
     twin = RunFolder(shutil.copytree("run", Path("twin")))
     for folder in ("run", "twin"):
-        assert main(f"train --resume {folder} --steps 1e6 --max-hours 1e-9".split()) == 0
+        assert main(f"train --resume {folder} --steps 1e6 --max-hours 1e-9 --keep-checkpoints 2".split()) == 0
     output = capsys.readouterr().out
     assert "The budget has grown" in output
     assert "Stopped at step 1,536. To continue: acktr train --resume run" in output

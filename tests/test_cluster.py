@@ -21,6 +21,7 @@ HANG_SECONDS = 1800
 PATIENCE = {
     "RAY_agent_register_timeout_ms": "300000",
     "RAY_worker_register_timeout_seconds": "300",
+    "RAY_worker_niceness": "0",  # by default its workers get almost no time beside another test
 }
 
 
