@@ -47,7 +47,8 @@ class Decomposition(abc.ABC):
             return self.attempt(*snapshot) or old
 
         xp = arrays.of(self.results[0])
-        self.install(xp.on_host(compute, [self.snapshot(), self.results], like=self.results))
+        old = [xp.read(variable) for variable in self.results]
+        self.install(xp.on_host(compute, [self.snapshot(), old], like=old))
 
     def install(self, values: Sequence[Tensor]) -> None:
         for variable, value in zip(self.results, values, strict=True):
