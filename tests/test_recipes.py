@@ -159,7 +159,7 @@ def test_a2c_follows_the_kind_of_task_also_on_resuming():
 
 @pytest.mark.skipif(not ctypes.util.find_library("EGL"), reason="needs libegl1 and libgl1-mesa-dri")
 def test_each_robot_sees_its_own_pixels():
-    task = make_task("Reacher-v4", {"wrappers": ["acktr.wrappers:Pixels"]}, None)
+    task = make_task("Reacher-v4", {"wrappers": ["acktr.wrappers:Pixels"]})
     with task.make_env() as first, task.make_env() as second:
         images = [env.reset(seed=seed)[0] for env, seed in [(first, 0), (second, 1), (first, 1), (second, 0)]]
     assert images[0].shape == (42, 42, 3)
