@@ -78,20 +78,20 @@ def test_a_graph_exchanges_in_the_order_in_which_it_was_written():
 
 
 class Mirror(Team):
-    """The first of two. Its partner sends the same, and gives up on its own decompositions."""
+    """The first of two. Its partner sends the same, and finds that its factors of these sizes are I."""
 
-    def __init__(self):
+    def __init__(self, sizes=()):
         super().__init__(0, 2, 4)
         self.sent = []
+        self._decomposed = [[np.ones(size, np.float32), np.eye(size, dtype=np.float32)] for size in sizes]
 
     def join(self, own, combine):
         self.sent.append(own)
         if combine is operator.or_:
-            return {index: [None, None] for index in range(self.decompositions)} | own
+            return dict(enumerate(self._decomposed)) | own
         return combine(own, own)
 
 
-@pytest.mark.filterwarnings("ignore:An eigendecomposition failed")
 def test_factors_travel_only_to_be_decomposed_and_observations_never():
     settings = {
         "num_envs": 4,
@@ -100,8 +100,9 @@ def test_factors_travel_only_to_be_decomposed_and_observations_never():
         "hidden_sizes": [40],
         "stats_interval": 1,
     }
-    agent, team = ACKTR("CartPole-v1", **settings, decompose_every=4), Mirror()
-    setup, team.decompositions = Setup(agent.state.policy, agent.settings, team=team), 6
+    sizes = (5, 40, 41, 2, 41, 1)
+    agent, team = ACKTR("CartPole-v1", **settings, decompose_every=4), Mirror(sizes)
+    setup = Setup(agent.state.policy, agent.settings, team=team)
     trainer = LocalTrainer(setup, agent.state.require_task(), {})
     trainer.start("serial", 0)
     numbers, decomposed = [], {}
@@ -112,7 +113,7 @@ def test_factors_travel_only_to_be_decomposed_and_observations_never():
         if own := [sent for sent in team.sent if isinstance(sent, dict)]:
             decomposed[update] = sum(map(len, own))
     weights = sum(variable.shape.num_elements() for variable in agent.state.policy.variables.values())
-    factors = sum(size**2 for size in (5, 40, 41, 2, 41, 1))
+    factors = sum(size**2 for size in sizes)
     assert decomposed == {1: 3, 2: 3, 4: 3, 8: 3}  # half of the six
     assert numbers == [factors if update in decomposed else weights for update in range(1, 9)]
     assert weights < 2 * 64 * 4  # the size of its observations
