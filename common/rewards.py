@@ -11,6 +11,9 @@ from acktr.common.normalizers import RunningMoments
 from acktr.runtime.team import ALONE, Team
 
 _LARGEST_VALUE = 10  # the mean return in units of the scale. A critic takes long to get further from zero.
+_PROGRESS_MEMORY = (
+    20  # horizons of 1/(1 − γ) transitions. A shorter one would cancel a reward that comes late.
+)
 
 
 class Lifetimes(NamedTuple):
@@ -43,33 +46,38 @@ class RewardUnits:
     def __init__(self) -> None:
         self.returns = RunningMoments()  # of the discounted sum of the rewards so far
         self.offset = 0.0  # the first rollout's median reward, which is 0 where rewards are sparse
+        self.progress = 0.0  # how far the mean reward has since risen above that, until lifetimes vary
         self.lifetimes = Lifetimes()
 
     def state(self) -> dict[str, np.ndarray]:
         earliest, longest = self.lifetimes
         lifetimes = np.array([earliest if earliest < np.inf else 0, longest], float)
-        return {**self.returns.state(), "offset": np.array(self.offset), "lifetimes": lifetimes}
+        levels = {"offset": np.array(self.offset), "progress": np.array(self.progress)}
+        return {**self.returns.state(), **levels, "lifetimes": lifetimes}
 
     def set_state(self, state: dict[str, np.ndarray]) -> None:
         self.returns.set_state(state)
         earliest, longest = state["lifetimes"].tolist()
-        self.offset, self.lifetimes = float(state["offset"]), Lifetimes(earliest or np.inf, longest)
+        self.offset, self.progress = float(state["offset"]), float(state["progress"])
+        self.lifetimes = Lifetimes(earliest or np.inf, longest)
 
     def earned(self, rewards: np.ndarray) -> np.ndarray:
         """The part that tells policies apart. Where lifetimes vary, the offset pays for staying alive."""
         return rewards if self.lifetimes.vary else rewards - self.offset
 
     def centred(self, rewards: np.ndarray, terminal: np.ndarray, gamma: float) -> np.ndarray:
-        """Rewards with the same best policy, under which the first policy's values are near zero.
+        """Rewards with the same best policy, under which the values are near zero.
 
+        A critic takes many updates to move all its values, and until it has, they mislead the actor.
         Where lifetimes vary, they lower every value by one constant c, which changes no advantage:
-        V − c = r − (1 − γ)c + γ(V′ − c), and at a termination V − c = r − c. For c, the offset is paid
+        V − c = r − (1 − γ)c + γ(V′ − c), and at a termination V − c = r − c. For c, the usual reward is paid
         through the shortest episode. So the values hardly move when lifetimes are first seen to vary.
         """
+        usual = self.offset + self.progress
         if not self.lifetimes.vary:
-            return rewards - self.offset
+            return rewards - usual
         shortest = self.lifetimes.earliest_termination
-        c = self.offset * shortest / max((1 - gamma) * shortest, 1)
+        c = usual * shortest / max((1 - gamma) * shortest, 1)
         return rewards - np.where(terminal, c, (1 - gamma) * c)
 
     @property
@@ -106,4 +114,8 @@ class RewardNormalizer:
             returns[t] = gamma * self._returns + reward
             self._returns = returns[t] * goes_on
         units.returns.update(returns.ravel(), team)
+        if not units.lifetimes.vary:
+            total, count = team.join(np.array([units.earned(rewards[valid]).sum(), valid.sum()]), np.add)
+            weight = -np.expm1(-count * (1 - gamma) / _PROGRESS_MEMORY)
+            units.progress += float(weight * (total / count - units.progress))
         return (units.centred(rewards, terminal, gamma) * valid / units.scale).astype(np.float32)

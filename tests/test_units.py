@@ -99,7 +99,20 @@ def test_rare_large_rewards_stay_apart():
     rewards[-1], ended[-1] = [100, 70], 1
     scaled = RewardNormalizer(RewardUnits())(rewards, ended > 0, ended > 0, ended >= 0, 0.99)
     assert scaled[-1, 1] > 10
-    assert scaled[-1, 0] / scaled[-1, 1] == pytest.approx(100 / 70)
+    first, second = scaled[-1] - scaled[0]
+    assert first / second == pytest.approx(100 / 70)
+
+
+def test_the_centre_follows_the_rewards_until_lifetimes_vary():
+    units, never, always = RewardUnits(), np.zeros((32, 16), bool), np.ones((32, 16), bool)
+    normalize = RewardNormalizer(units)
+    centred = [
+        normalize(np.full((32, 16), r), never, never, always, 0.99).mean() for r in [-5.0] + [3.0] * 50
+    ]
+    assert centred[1] > 0.01 > 1e-6 > abs(centred[-1])
+    units.lifetimes = Lifetimes(10, 20)
+    normalize(np.full((32, 16), 9.0), never, never, always, 0.99)
+    assert units.offset + units.progress == pytest.approx(3, abs=1e-3)
 
 
 @given(st.floats(0, 1), st.integers(1, 500), OFFSETS)

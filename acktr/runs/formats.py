@@ -20,7 +20,11 @@ def _from_format_1(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Non
     folder = header.pop("folder")
     header["files"] = files_in(header["settings"]["env_kwargs"], folder) if folder else []
     header["allows_normalizers"] = True
-    # Its critic learned from rewards with their offset, and its actions were in units of 1.
-    arrays |= {"returns/offset": np.zeros(()), "returns/lifetimes": np.zeros(2)}
+    # Its critic learned from rewards with their offset, as where lifetimes vary. Its actions had units of 1.
+    arrays |= {
+        "returns/offset": np.zeros(()),
+        "returns/progress": np.zeros(()),
+        "returns/lifetimes": np.ones(2),
+    }
     if (actions := Actions.from_json(header["actions"])).has_units:
         arrays["actions/units"] = np.ones(actions.size, np.float32)
