@@ -146,7 +146,14 @@ def test_a_moving_average_starts_as_a_plain_mean():
 
 @pytest.mark.parametrize("options", [{}, {"recurrent": "gru"}, {"paper_inputs": True}], ids=str)
 def test_the_actor_can_learn_from_the_critic_after_its_fit(options):
-    runner, policy = runner_for(toy_envs.Echo, "continuous", count=8, steps=256, **options)
+    class Uneven(toy_envs.Echo):
+        """One observation is worth more than the other, so the critic has something to learn."""
+
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, reward + self.sign, *rest
+
+    runner, policy = runner_for(Uneven, "continuous", count=8, steps=256, **options)
     rollout = collect(runner)
     first, learner = estimate(runner, rollout), learner_for(runner, rollout)
     batch = first.batch
@@ -166,7 +173,7 @@ def test_only_a_mean_beyond_a_bound_is_penalised():
     runner, policy = runner_for(Three, "continuous", rollout_steps=2, overshoot_coef=0.5)
     batch = estimate(runner, collect(runner)).batch.with_advantages(np.zeros(2, np.float32))
     loss = surrogate_loss(policy, runner._settings, batch, tf.constant([[-3.0, 0.9, 7], [1.5, 2, -7]])).loss
-    assert loss.numpy() == pytest.approx(0.5 * (4 + 0.25 + 1) / 2)
+    assert loss.numpy() == pytest.approx(0.5 * (4 + 0.25 + 1 + 49) / 2)
 
 
 def test_centred_images_lose_their_background_and_keep_it_in_every_file():

@@ -9,7 +9,7 @@ import pytest
 
 SHOW = """
 import sys
-from acktr.output import say
+from acktr.runtime.output import say
 from acktr.runs.display import Display
 from acktr.runs.metrics import Metrics
 
@@ -39,7 +39,7 @@ def test_progress_goes_on_when_its_reader_leaves(kind):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_a_result_that_cannot_be_stored_is_an_error():
-    code = "from acktr.output import say; say('a result')"
+    code = "from acktr.runtime.output import say; say('a result')"
     with Path("/dev/full").open("w") as full:
         result = subprocess.run([sys.executable, "-c", code], stdout=full, stderr=subprocess.PIPE, text=True)
     assert result.returncode == 1

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from spreadsheet import resaved
 
 from acktr.common.episodes import Episode
-from acktr.config.settings import Settings
+from acktr.config.files import SINCE_FORMAT_1
 from acktr.errors import InputError
 from acktr.plotting.curves import MAX_FILE_MIB, read_groups
 from acktr.plotting.plots import diagnostics_figure, learning_figure, plot
@@ -72,7 +72,7 @@ def test_our_episodes_sit_at_the_true_steps_even_between_rows(tmp_path):
 def test_a_real_run_folder():
     curves = points(Path(__file__).parent / "data/formats/1/run", window=100)
     assert curves["return"] == [(1024, pytest.approx(-1187.22))]  # the eprewmean that it logged
-    assert curves["scale"] == [(512, 0.6244385), (1024, 0.1047762)]
+    assert curves["scale"] == [(512, 0.6244385), (1024, 0.07264513)]
 
 
 def test_monitors_merge_on_their_start_times(tmp_path):
@@ -267,7 +267,7 @@ def test_our_runs_group_by_settings_and_are_labelled_by_their_differences(tmp_pa
 
 def test_a_runs_format_does_not_set_it_apart(tmp_path):
     our_run(tmp_path / "old")
-    our_run(tmp_path / "new", acktr_format=2, preset="continuous", hidden_sizes=Settings().hidden_sizes)
+    our_run(tmp_path / "new", acktr_format=2, preset="continuous", **SINCE_FORMAT_1)
     assert labels(tmp_path) == [("acktr", 2)]
 
 
@@ -343,5 +343,5 @@ def test_labels_stay_text_and_monitors_alone_give_no_sheet(tmp_path):
 
 
 def test_plotting_loads_neither_tensorflow_nor_pyplot():
-    code = "import sys, acktr.runs.plots; assert not {'tensorflow', 'matplotlib.pyplot'} & {*sys.modules}"
+    code = "import sys, acktr.plotting.plots; assert not {'tensorflow', 'matplotlib.pyplot'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -119,7 +119,7 @@ def test_a_cell_is_keras_and_its_two_passes_give_the_gradient_through_time(kind)
 
     rng = np.random.default_rng(0)
     weights = Weights(rng)
-    cell, variables = Cell(weights, "actor", kind, 2, 3), list(weights.named.values())
+    cell, variables = Cell(weights, "actor", kind, 2, 3), list(weights.variables.values())
     for variable in variables:
         variable.assign(rng.normal(size=variable.shape))
     x, first = (

@@ -163,7 +163,7 @@ def test_factories_wrappers_and_networks_bring_what_they_use():
 def test_a_scripts_own_class_brings_its_files_but_not_the_script():
     script = """
 import gymnasium as gym
-from acktr import fitting
+from acktr.config.fitting import make_task, settings_for
 from acktr.cluster.project import Project, Work
 
 MAP = "data/map.npy"
@@ -182,7 +182,7 @@ print(*Project.of([Work(task, settings_for(task, None, {}))]).files)
 
 def test_too_much_is_refused_by_name(monkeypatch):
     write({"robot.py": ROBOT + "use('data')", "data/map.npy": "x" * 2000})
-    monkeypatch.setattr(search, "MAX_BYTES", 1000)
+    monkeypatch.setattr(search, "MAX_UPLOAD_BYTES", 1000)
     with pytest.raises(InputError, match=r"such as data/map\.npy"):
         project_of()
 
