@@ -1,4 +1,4 @@
-"""Writes this folder's run folders. Run it here, with commit f1893ac of acktr and tests/ on the path."""
+"""Writes this folder's run folders. Run it here, with commit fd91fa7 of acktr and tests/ on the path."""
 
 import json
 import shutil
