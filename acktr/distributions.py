@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from acktr.errors import InputError
-from acktr.kfac_utils import dims
+from acktr.kfac_utils import bernoulli_root, categorical_root, dims, log_std_root, mean_root
 
 __all__ = ["Bernoulli", "Categorical", "DiagGaussian", "Distribution", "Gaussian", "MultiCategorical"]
 
@@ -117,8 +117,7 @@ class Categorical(Distribution):
         return tf.argmax(self.log_probs, axis=-1)
 
     def fisher_factor(self, u: tf.Tensor) -> list[tf.Tensor]:
-        scaled = tf.sqrt(self.probs) * u
-        return [scaled - self.probs * tf.reduce_sum(scaled, axis=-1, keepdims=True)]
+        return [categorical_root(self.probs, u)]
 
 
 class MultiCategorical(Distribution):
@@ -214,7 +213,7 @@ class Bernoulli(_Elementwise):
         return self._outcomes(tf.cast(self.probs > 0.5, self.dtype))
 
     def fisher_factor(self, u: tf.Tensor) -> list[tf.Tensor]:
-        return [tf.sqrt(self.probs * (1 - self.probs)) * u]
+        return [bernoulli_root(self.probs, u)]
 
 
 class _Normal(_Elementwise):
@@ -250,7 +249,7 @@ class Gaussian(_Normal):
         self.constants = [log_std]
 
     def fisher_factor(self, u: tf.Tensor) -> list[tf.Tensor]:
-        return [u * tf.exp(-self._log_std)]
+        return [mean_root(self._log_std, u)]
 
 
 class DiagGaussian(_Normal):
@@ -262,7 +261,7 @@ class DiagGaussian(_Normal):
 
     def fisher_factor(self, u: tf.Tensor) -> list[tf.Tensor]:
         u_mean, u_log_std = tf.split(u, 2, axis=-1)
-        return [u_mean * tf.exp(-self._log_std), math.sqrt(2) * u_log_std]
+        return [mean_root(self._log_std, u_mean), log_std_root(u_log_std)]
 
 
 def _floats(values: Any, dtype_hint: tf.DType = tf.float32) -> tf.Tensor:

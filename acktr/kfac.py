@@ -19,14 +19,13 @@ import tensorflow as tf
 from acktr.curvature.blocks import BlockOptions
 from acktr.curvature.capture import replicas
 from acktr.curvature.capture.discovery import warn_of_fallbacks
-from acktr.curvature.capture.estimator import MODES
 from acktr.curvature.capture.loss_state import Writes
 from acktr.curvature.capture.observer import Arguments, LastBatch, Observation, Observer, Survey
 from acktr.curvature.capture.tracing import LossFunction
 from acktr.curvature.capture.variables import PerVariable, Variables
 from acktr.curvature.choice import DEFAULT_MAX_FACTOR_SIZE, BlockChoice, BlockChooser
 from acktr.curvature.descent import ColdStart, Descent, Proposal, StepInfo
-from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics, Upkeep
+from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics, Upkeep, require_estimation_mode
 from acktr.curvature.hyperparameters import Schedule
 from acktr.curvature.queue import Period
 from acktr.curvature.skips import DEFAULT_MAX_SKIPS, SkipWatch
@@ -197,8 +196,7 @@ class KfacOptimizer(tf.Module):
         _team: Team = ALONE,  # the trainer's workers, who have averaged their gradients already
     ) -> None:
         super().__init__()
-        if estimation_mode not in MODES:
-            raise InputError(f"Unknown estimation_mode {estimation_mode!r}. Choose from: {', '.join(MODES)}.")
+        require_estimation_mode(estimation_mode)
         if measure_kl and max_kl is None:
             raise InputError("measure_kl needs a max_kl to hold.")
         if cold_learning_rate is not None and not cold_steps:

@@ -1,5 +1,6 @@
 """Tensor algebra that the curvature blocks share."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -48,6 +49,28 @@ def damping_shares(eigenvalues: Sequence[Tensor]) -> list[Tensor]:
     means = xp.stack([xp.mean(e, axis=-1, keepdims=True) for e in eigenvalues])  # [factors, *groups, 1]
     log_means = xp.log(xp.where(xp.all(means > 0, axis=0), means, xp.ones_like(means)))
     return xp.unstack(xp.exp(log_means - xp.mean(log_means, axis=0)))
+
+
+def categorical_root(probs: Tensor, u: Tensor) -> Tensor:
+    """B u, where B Bᵀ is the distribution's Fisher at its logits: diag(p) − p pᵀ. Both are [*batch, k]."""
+    xp = arrays.of(probs)
+    weighted = xp.sqrt(probs) * u
+    return weighted - probs * xp.sum(weighted, axis=-1)[..., None]
+
+
+def bernoulli_root(probs: Tensor, u: Tensor) -> Tensor:
+    """B u, where the Fisher at a logit is p (1 − p)."""
+    return arrays.of(probs).sqrt(probs * (1 - probs)) * u
+
+
+def mean_root(log_std: Tensor, u: Tensor) -> Tensor:
+    """B u, where the Fisher at a Gaussian's mean is 1/σ²."""
+    return u * arrays.of(log_std).exp(-log_std)
+
+
+def log_std_root(u: Tensor) -> Tensor:
+    """B u, where the Fisher at a Gaussian's log σ is 2."""
+    return math.sqrt(2) * u
 
 
 def scaled(vector: Vector, factor: Tensor | float, dtype: DType | None = None) -> Vector:

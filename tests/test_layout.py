@@ -27,7 +27,7 @@ LAYERS = [
     ["config"],
     ["wrappers"],
     ["common"],
-    ["kfac"],
+    ["kfac", "torch"],
     ["curvature"],
     ["distributions"],
     ["kfac_utils"],

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from acktr import arrays
-from acktr.arrays import Tensor
+from acktr.arrays import Tensor, Variable
 from acktr.curvature.fisher import Fisher
 from acktr.curvature.hyperparameters import Hyperparameter, Schedule
 from acktr.curvature.parameters import Parameters, StepLine
@@ -84,15 +84,14 @@ class Descent:
         momentum: float,
         cold: ColdStart,
     ) -> None:
-        require_range("momentum", momentum, 0, below=1)
         require_range("cold_steps", cold.steps, 0)
         require_range("cold_max_norm", cold.max_norm, above=0)
         self._xp = xp = arrays.of(parameters.dtype)
-        self._parameters, self._momentum, self._cold = parameters, momentum, cold
+        self._parameters, self._cold = parameters, cold
         self.iterations = xp.variable(xp.cast(0, xp.int64))
         self.skipped_steps = xp.variable(xp.cast(0, xp.int64))
-        moving = parameters.values if momentum else []
-        self.velocities = [xp.variable(xp.zeros(variable.shape, parameters.dtype)) for variable in moving]
+        self.velocities: list[Variable] = []
+        self.set_momentum(momentum)
 
         def hyperparameter(name: str, given: Schedule) -> Hyperparameter:
             return Hyperparameter(name, given, self.iterations, parameters.dtype)
@@ -102,6 +101,13 @@ class Descent:
             self.cold_learning_rate = hyperparameter("cold_learning_rate", cold.learning_rate)
         self.max_kl = hyperparameter("max_kl", max_kl)
         self.damping = hyperparameter("damping", damping)
+
+    def set_momentum(self, momentum: float) -> None:
+        """A graph that was traced earlier keeps the old one."""
+        require_range("momentum", momentum, 0, below=1)
+        xp, parameters, self._momentum = self._xp, self._parameters, momentum
+        if momentum and not self.velocities:
+            self.velocities = [xp.variable(xp.zeros(v.shape, parameters.dtype)) for v in parameters.values]
 
     def whiten_and_clip(self, fisher: Fisher, gradients: Vectors) -> tuple[Vectors, Tensor, Tensor]:
         """scale · Δ, vFv and scale."""
@@ -144,7 +150,7 @@ class Descent:
         return Proposal(velocities, self.cold_learning_rate(), vFv, xp.ones_like(norm))
 
     def _add_momentum(self, kept: Tensor | float, updates: Vectors) -> Vectors:
-        if not self._momentum:
+        if not self.velocities:
             return updates
         pairs = zip(self.velocities, updates, strict=True)
         return [None if update is None else kept * m + self._xp.dense(update) for m, update in pairs]

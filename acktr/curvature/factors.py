@@ -83,13 +83,13 @@ class Factor(Decomposition):
 
     def eigenvalues(self) -> Tensor:
         """e."""
-        return self.average.value() if self.diagonal else self._xp.read(self.results[0])
+        return self.average.value() if self.diagonal else self._result(0)
 
     def rotate(self, tensor: Tensor, axis: int, back: bool = False) -> Tensor:
         """Takes one axis of the tensor into the eigenbasis, with Qᵀ, or back, with Q."""
         if self.diagonal:
             return tensor
-        return gmatmul(self._xp.read(self.results[1]), tensor, axis, transpose=not back)
+        return gmatmul(self._result(1), tensor, axis, transpose=not back)
 
     def averages(self) -> list[MovingAverage]:
         return [self.average]
@@ -102,6 +102,10 @@ class Factor(Decomposition):
 
     def state(self) -> State:
         return by_path(average=self.average.state(), results=self.results)
+
+    def _result(self, index: int) -> Tensor:
+        """It is used at once, so it needs no copy of its own."""
+        return self._xp.cast(self.results[index], self.results[index].dtype)
 
     def __str__(self) -> str:
         shape = f"diag({self.size})" if self.diagonal else f"{self.size}×{self.size}"

@@ -23,6 +23,12 @@ from acktr.runtime.team import ALONE, Team
 
 Statistics = list[list[Moment]]  # for each block, one moment per average
 NO_STATISTICS = "There are no curvature statistics yet. Update them from a batch first"
+_MODES = ("gradients", "empirical", "curvature_prop", "exact")
+
+
+def require_estimation_mode(mode: str) -> None:
+    if mode not in _MODES:
+        raise InputError(f"Unknown estimation_mode {mode!r}. Choose from: {', '.join(_MODES)}.")
 
 
 @dataclass(frozen=True)
@@ -55,13 +61,16 @@ class Fisher:
         self.last_update_finite = xp.variable(xp.cast(False, xp.boolean))
 
     def statistics(self, activities: Mapping[Layer, Activity]) -> Statistics:
-        """What one batch adds to each block, from what it did at the block's layer."""
-        layers = [block.layer for block in self.blocks]
-        if list(activities) != layers:
-            changed = ", ".join(sorted({layer.name for layer in set(activities) ^ set(layers)}))
-            raise InputError(f"The loss uses {changed} differently than on its first call.")
-        with self._xp.full_precision(self._parameters.values):
-            return [list(block.statistics(activities[block.layer])) for block in self.blocks]
+        """What one batch adds to each block, from what it did at the block's layer, if it got there."""
+        xp = self._xp
+
+        def moments(block: Block) -> Sequence[Moment]:
+            if block.layer in activities:
+                return block.statistics(activities[block.layer])
+            return [Moment(xp.zeros_like(a.total), xp.zeros_like(a.weight)) for a in block.averages()]
+
+        with xp.full_precision(self._parameters.values):
+            return [list(moments(block)) for block in self.blocks]
 
     def update(self, statistics: Statistics) -> None:
         """Averages the statistics in, unless any is not finite, here or elsewhere in the team."""

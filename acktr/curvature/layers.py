@@ -22,6 +22,11 @@ KERNEL_KINDS = ("dense", "conv", "depthwise")
 KINDS = (*KERNEL_KINDS, "embedding", "bias", "scale_shift", "opaque")
 
 
+def layer_kind(use_kind: str) -> str:
+    """That of a layer whose first piece has such uses."""
+    return {"scale": "scale_shift", "shift": "bias"}.get(use_kind, use_kind)
+
+
 @dataclass(frozen=True, eq=False)
 class Piece:
     """Entries of one variable, arranged as an op uses them: reshaped, transposed or sliced."""
@@ -195,6 +200,15 @@ class Activity:
             xp.pad(part, axis=1, before=start, after=length - end)
             for part, start, end in zip(parts, starts, ends, strict=True)
         )
+
+    def misses(self, truth: Tensor, has_half_precision: bool) -> tuple[Tensor, Tensor]:
+        """Whether Σ a gᵀ of the first pass differs from the true gradient V, and whether all was finite."""
+        xp = arrays.of(truth)
+        error = xp.norm(sum(rows.summed_gradient() for rows in self.uses) - truth)
+        # Rounding errors grow with the terms of the sum, which may cancel, as they do before a normalisation.
+        terms = sum(xp.norm(rows.gradients) for rows in self.uses)
+        precision = 0.05 if has_half_precision else 0.01
+        return error > precision * (xp.norm(truth) + terms * 0.02) + 1e-12, xp.isfinite(error)
 
     def _first_example(self, index: int, sizes: Sequence[Tensor]) -> Tensor:
         """Where in the batch a use's examples start, given how many each use has.

@@ -14,7 +14,7 @@ from acktr.curvature.capture.patterns import ADDITIONS, recognise
 from acktr.curvature.capture.tags import Tag
 from acktr.curvature.capture.variables import Variables
 from acktr.curvature.choice import BlockChooser
-from acktr.curvature.layers import KERNEL_KINDS, Layer, Piece
+from acktr.curvature.layers import KERNEL_KINDS, Layer, Piece, layer_kind
 from acktr.errors import CurvatureWarning
 
 _TAG_IT = "If it belongs to a layer, declare that with tag_dense, tag_conv2d or tag_scale_shift"
@@ -53,7 +53,7 @@ def discover(
             unseen[index], uses = uses, []
         elif not uses:
             unreached.append(index)
-        kind = _layer_kind(uses[0]) if uses else "opaque"
+        kind = layer_kind(uses[0].kind) if uses else "opaque"
         if uses and chooser.needs_structure(index, kind):
             for use in uses:
                 pieces[use.piece].append(use)
@@ -71,7 +71,7 @@ def discover(
             if uses[0].kind == "scale":  # a joined bias shares its kernel's rows; a shift has its own
                 uses = uses + pieces[shift]
         name = " + ".join(variables.names[member.variable] for member in members)
-        layers[Layer(_layer_kind(uses[0]), name, tuple(members), uses[0].window)] = uses
+        layers[Layer(layer_kind(uses[0].kind), name, tuple(members), uses[0].window)] = uses
     in_order = dict(sorted(layers.items(), key=lambda item: item[0].pieces[0].variable))
     return Discovery(in_order, unseen, unreached)
 
@@ -95,10 +95,6 @@ def warn_of_fallbacks(
     for index, problem in problems.items():
         if index not in chooser.by_variable:
             warnings.warn(f"{variables.names[index]} {problem}", CurvatureWarning, stacklevel=2)
-
-
-def _layer_kind(use: TracedUse) -> str:
-    return {"scale": "scale_shift", "shift": "bias"}.get(use.kind, use.kind)
 
 
 def _uses(whole: Piece, paths: Paths, tags: Sequence[Tag]) -> list[TracedUse] | str:
@@ -146,7 +142,7 @@ def _pair_up(pieces: dict[Piece, list[TracedUse]], paths: Paths, chooser: BlockC
                 other.outputs.name in names and _same_columns(use, other)
                 for use, other, names in zip(uses, others, reached, strict=True)
             )
-            if follows and chooser.joins(piece.variable, _layer_kind(uses[0]), shift.variable):
+            if follows and chooser.joins(piece.variable, layer_kind(uses[0].kind), shift.variable):
                 partners[piece] = shift
                 del shifts[shift]
                 break

@@ -12,8 +12,6 @@ from acktr.distributions import Distribution
 from acktr.errors import InputError
 from acktr.kfac_utils import dims
 
-MODES = ("gradients", "empirical", "curvature_prop", "exact")
-
 
 class Passes(NamedTuple):
     """The backward passes of one estimate."""
@@ -137,16 +135,13 @@ def check_layers(
     for layer, activity in backpropagate(passes, layers, dtype).items():
         if activity.uses[0].use.kind == "opaque":
             continue
-        error = tf.norm(sum(rows.summed_gradient() for rows in activity.uses) - layer.stack(truth))
-        # Rounding errors grow with the terms of the sum, which may cancel, as they do before a normalisation.
-        terms = sum(tf.norm(rows.gradients) for rows in activity.uses)
-        precision = 0.05 if any(use.outputs.dtype.size < 4 for use in layers[layer]) else 0.01
-        wrong = error > precision * (tf.norm(layer.stack(truth)) + terms * 0.02) + 1e-12
+        has_half_precision = any(use.outputs.dtype.size < 4 for use in layers[layer])
+        wrong, is_finite = activity.misses(layer.stack(truth), has_half_precision)
         message = (
             f"{layer.name}: the inputs and outputs of this {layer.kind} layer do not reproduce its gradient. "
             "If it is tagged, correct the tag and tag every use. Otherwise give it a naive_diagonal block."
         )
         # The graph optimizer turns ~(a > b) into a <= b, false for NaN.
-        tf.debugging.Assert(~wrong | ~tf.math.is_finite(error), [message])
-        finite &= tf.math.is_finite(error)
+        tf.debugging.Assert(~wrong | ~is_finite, [message])
+        finite &= is_finite
     return finite

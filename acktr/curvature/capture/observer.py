@@ -97,6 +97,9 @@ class Observer:
         with self.state.preserved():
             trace = whole if whole and not self._subsample else self._trace(self._sample(batch, seed))
             found = discover(trace.outputs, self._variables, self._chooser, trace.tags)
+            if list(found.layers) != (layers := [block.layer for block in fisher.blocks]):
+                changed = ", ".join(sorted({layer.name for layer in set(found.layers) ^ set(layers)}))
+                raise InputError(f"The loss uses {changed} differently than on its first call.")
             passes = plan_passes(trace.predictions, self._mode, seed)
             return fisher.statistics(backpropagate(passes, found.layers, self._variables.dtype))
 
