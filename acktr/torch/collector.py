@@ -79,7 +79,9 @@ class Collector:
                 "Compute them with gradients: not under torch.no_grad(), and without detach()."
             )
         new = outside - known.loose - known.free_scales
-        free = {p for p in new if id(parameters[p]) not in self._read and _is_free_scale(parameters[p], estimate)}
+        free = {
+            p for p in new if id(parameters[p]) not in self._read and _is_free_scale(parameters[p], estimate)
+        }
         return Findings(known.trained | trained, known.loose | (new - free), known.free_scales | free)
 
     def collect(
@@ -123,7 +125,9 @@ class Collector:
                 row = gradients.reshape(len(gradients), 1, 1, -1)
                 uses[layer].append(Rows(layer, Use("opaque", layer.pieces[0]), row, None))
         examples = torch.scalar_tensor(estimate.examples, dtype=dtype, device=parameters[0].device)
-        return Collected({k: Activity(own, examples, estimate.batch_size) for k, own in uses.items()}, inexact)
+        return Collected(
+            {k: Activity(own, examples, estimate.batch_size) for k, own in uses.items()}, inexact
+        )
 
     def check(self, structure: Structure, estimate: Estimate, dtype: torch.dtype) -> bool:
         """Raises unless, in the first pass, each layer's Σ a gᵀ is the gradient of its parameters.
@@ -180,14 +184,18 @@ def _free_scale_tap(parameter: Tensor, scale: Tensor, gradients: Tensor | None) 
     """If σ[n, j] = f(θ[j]) in every row n, that row's gradient is f′(θ[j]) times the one at σ[n, j]."""
     if gradients is None or not parameter.requires_grad or scale.numel() % parameter.numel():
         return None
-    [slopes] = torch.autograd.grad(scale, parameter, torch.ones_like(scale), retain_graph=True, allow_unused=True)
+    [slopes] = torch.autograd.grad(
+        scale, parameter, torch.ones_like(scale), retain_graph=True, allow_unused=True
+    )
     if slopes is None:
         return None
     examples = len(scale) if scale.numel() > parameter.numel() else 1
     if scale.numel() // examples % parameter.numel():
         return None
     rows = gradients.reshape(len(gradients), examples, -1, parameter.numel())
-    return Tap(free_scale_site(parameter), None, rows * (slopes.flatten() * (parameter.numel() / scale.numel())))
+    return Tap(
+        free_scale_site(parameter), None, rows * (slopes.flatten() * (parameter.numel() / scale.numel()))
+    )
 
 
 def _is_free_scale(parameter: Tensor, estimate: Estimate) -> bool:

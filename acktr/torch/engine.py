@@ -19,7 +19,9 @@ from acktr.torch.structure import Structure
 class Engine:
     """Use it within `computing_on`."""
 
-    def __init__(self, structure: Structure, parameters: Parameters, descent: Descent, upkeep: Upkeep) -> None:
+    def __init__(
+        self, structure: Structure, parameters: Parameters, descent: Descent, upkeep: Upkeep
+    ) -> None:
         self.structure, self.parameters, self.descent = structure, parameters, descent
         self.fisher = Fisher(parameters, structure.layers, structure.chooser(), upkeep)
         self.settings: tuple[float, ...] = ()  # the numbers that `descent` was last given
@@ -45,7 +47,9 @@ class Engine:
 
     def tensors(self) -> dict[str, Tensor]:
         pending = [[list(moment) for moment in moments] for moments in self._pending or []]
-        return without_aliases(by_path(descent=self.descent.state(), fisher=self.fisher.state(), pending=pending))
+        return without_aliases(
+            by_path(descent=self.descent.state(), fisher=self.fisher.state(), pending=pending)
+        )
 
     def restore(self, stored: Mapping[str, Any]) -> None:
         """From what `tensors` gave."""

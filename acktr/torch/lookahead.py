@@ -64,7 +64,9 @@ class Lookahead:
             for buffer, value in zip(self._buffers, kept, strict=True):
                 buffer.copy_(value)
         parts = list(returned) if isinstance(returned, list | tuple) else [returned]
-        return _Outcome(parts[0], parts[1:]) if parts and isinstance(parts[0], Tensor) else _Outcome(None, parts)
+        return (
+            _Outcome(parts[0], parts[1:]) if parts and isinstance(parts[0], Tensor) else _Outcome(None, parts)
+        )
 
     def _or_nan(self, measure: Callable[[], Tensor]) -> Tensor:
         """A distribution refuses parameters that are not finite, as they are after far too long a step."""

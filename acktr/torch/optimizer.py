@@ -96,7 +96,9 @@ class KFAC(torch.optim.Optimizer):
             raise InputError("measure_kl needs a max_kl to hold.")
         names = dict(model.named_parameters(remove_duplicate=False))
         for name in set(blocks or ()) - set(names):
-            raise InputError(f"blocks names {name}, which is no parameter of the model.{suggestion(name, names)}")
+            raise InputError(
+                f"blocks names {name}, which is no parameter of the model.{suggestion(name, names)}"
+            )
 
         self._model, self._mode, self._seed, self._subsample = model, estimation_mode, seed, subsample
         self._measures_kl, self._adapts_damping, self._needs_check = measure_kl, adapt_damping, check
@@ -108,8 +110,13 @@ class KFAC(torch.optim.Optimizer):
             max_factor_size=max_factor_size,
             max_rows=subsample and 100 * subsample,
         )
-        self._new_chooser = functools.partial(BlockChooser, by_kind=default_blocks or {}, join_biases=join_biases)
-        self._upkeep, self._skips = Upkeep(stats_decay, decompose_every, decomposition_lag), SkipWatch(max_skips)
+        self._new_chooser = functools.partial(
+            BlockChooser, by_kind=default_blocks or {}, join_biases=join_biases
+        )
+        self._upkeep, self._skips = (
+            Upkeep(stats_decay, decompose_every, decomposition_lag),
+            SkipWatch(max_skips),
+        )
         self._replicas = Replicas(process_group or getattr(model, "process_group", None))
 
         self.last_step: StepInfo | None = None
@@ -118,7 +125,9 @@ class KFAC(torch.optim.Optimizer):
         self._reached: set[Layer] = set()  # by any prediction so far
         self._warned: set[str] = set()
         defaults = {"lr": lr, "max_kl": max_kl, "damping": damping, "momentum": momentum}
-        super().__init__(model.parameters() if params is None else params, defaults | {"weight_decay": weight_decay})
+        super().__init__(
+            model.parameters() if params is None else params, defaults | {"weight_decay": weight_decay}
+        )
         self._chooser(lambda: None)  # refuses an unknown block now
         self._collector = Collector(model)
 
@@ -133,7 +142,9 @@ class KFAC(torch.optim.Optimizer):
         if hasattr(self, "_collector"):  # the model may have gained modules too
             self._collector = Collector(self._model)
 
-    def update_statistics(self, *predictions: Distribution | Sequence[Distribution], targets: Any = None) -> None:
+    def update_statistics(
+        self, *predictions: Distribution | Sequence[Distribution], targets: Any = None
+    ) -> None:
         """Estimates the curvature from the predictions of the latest forward pass. Call it before `backward`.
 
         Each distribution counts as the mean over its `batch_shape`. The calls between two steps make one
@@ -142,7 +153,9 @@ class KFAC(torch.optim.Optimizer):
         heads = as_predictions(predictions)
         targets = [targets] if isinstance(targets, Tensor) else list(targets or ())
         if len(targets) != (len(heads) if self._mode == "empirical" else 0):
-            raise InputError("The empirical mode needs targets= with one tensor for each prediction, and no other takes any.")
+            raise InputError(
+                "The empirical mode needs targets= with one tensor for each prediction, and no other takes any."
+            )
         device, entropy = self._device(), [self._seed, self._batches, self._replicas.rank]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
         with computing_on(device), own_randomness(device, seed):
@@ -158,7 +171,9 @@ class KFAC(torch.optim.Optimizer):
                 with torch.enable_grad():  # a single pass must reach every head
                     trial = plan_estimate(heads, "curvature_prop", ()) if self._mode == "exact" else estimate
                 self._needs_check = not self._collector.check(structure, trial, dtype)
-            activities = self._collector.collect(structure, reach, estimate, dtype, self._subsample).activities
+            activities = self._collector.collect(
+                structure, reach, estimate, dtype, self._subsample
+            ).activities
             self._engine.add(self._engine.fisher.statistics(activities))
         self._batches += 1
         for layer in activities.keys() - self._reached:
@@ -173,12 +188,16 @@ class KFAC(torch.optim.Optimizer):
         """
         looks_ahead, loss = self._measures_kl or self._adapts_damping, None
         if looks_ahead and closure is None:
-            raise InputError("With measure_kl or adapt_damping, step needs a closure that runs the batch again.")
+            raise InputError(
+                "With measure_kl or adapt_damping, step needs a closure that runs the batch again."
+            )
         if closure and not looks_ahead:
             with torch.enable_grad():
                 loss = closure()
             if isinstance(loss, Distribution):
-                raise InputError("The closure's predictions are of use only with KFAC(model, measure_kl=True).")
+                raise InputError(
+                    "The closure's predictions are of use only with KFAC(model, measure_kl=True)."
+                )
         engine = self._ready()
         lookahead = None
         if looks_ahead and closure:
@@ -199,10 +218,15 @@ class KFAC(torch.optim.Optimizer):
             raise InputError(f"Expected {len(order)} vectors, one for each parameter; got {len(vectors)}.")
         for name, parameter, vector in zip(self._names(order), order, vectors, strict=True):
             if vector is not None and vector.shape != parameter.shape:
-                raise InputError(f"The vector for {name} has shape {list(vector.shape)}, not {list(parameter.shape)}.")
+                raise InputError(
+                    f"The vector for {name} has shape {list(vector.shape)}, not {list(parameter.shape)}."
+                )
         engine, given = self._ready(), dict(zip(order, vectors, strict=True))
         with computing_on(self._device()):
-            own = [v if (v := given[p]) is None else scaled(v, 1, engine.parameters.dtype) for p in self._parameters]
+            own = [
+                v if (v := given[p]) is None else scaled(v, 1, engine.parameters.dtype)
+                for p in self._parameters
+            ]
             products = engine.structure.gathered(engine.fisher.multiply(engine.structure.viewed(own), power))
         found = dict(zip(self._parameters, products, strict=True))
         return [found.get(parameter) for parameter in order]
@@ -333,7 +357,12 @@ class KFAC(torch.optim.Optimizer):
                 if group[name] != first[name]:
                     raise InputError(f"All groups must have one {name}. Only lr and weight_decay may differ.")
         rate = max(float(group["lr"]) for group in self.param_groups)
-        return rate, math.inf if first["max_kl"] is None else first["max_kl"], first["damping"], first["momentum"]
+        return (
+            rate,
+            math.inf if first["max_kl"] is None else first["max_kl"],
+            first["damping"],
+            first["momentum"],
+        )
 
     def _device(self) -> torch.device:
         return self._parameters[0].device

@@ -101,7 +101,9 @@ def _surprise(prediction: Distribution, target: Any) -> BackwardPass:
         learned = [t for t in vars(_base(prediction)).values() if isinstance(t, Tensor) and t.requires_grad]
         if not any(tensor.isnan().any() for tensor in learned):
             raise
-        return BackwardPass(learned, [torch.full_like(t, math.nan) for t in learned])  # so the step is skipped
+        return BackwardPass(
+            learned, [torch.full_like(t, math.nan) for t in learned]
+        )  # so the step is skipped
     log_prob = prediction.log_prob(outcomes)
     return BackwardPass([log_prob], [torch.full_like(log_prob, -1)])
 

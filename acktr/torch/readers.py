@@ -135,7 +135,9 @@ class ConvolutionReader(_OneSite):
         """[B, channels, *places] → [B, T, *groups, in]."""
         module, rank = self.module, len(self.module.kernel_size)
         if any(padding := module._reversed_padding_repeated_twice):
-            x = functional.pad(x, padding, "constant" if module.padding_mode == "zeros" else module.padding_mode)
+            x = functional.pad(
+                x, padding, "constant" if module.padding_mode == "zeros" else module.padding_mode
+            )
         x = x.movedim(1, -1).contiguous().unflatten(-1, (module.groups, -1))  # [B, *places, groups, channels]
         for axis, (size, stride, gap) in enumerate(
             zip(module.kernel_size, module.stride, module.dilation, strict=True), start=1
@@ -173,7 +175,15 @@ class ChannelNormReader(_NormReader):
             uses_batch = call.was_training or module.running_mean is None
             running = (None, None) if uses_batch else (module.running_mean, module.running_var)
             normalize = functional.instance_norm if is_instance else functional.batch_norm
-            x = normalize(x, *(r if r is None else r.to(x.dtype) for r in running), None, None, uses_batch, 0.0, module.eps)
+            x = normalize(
+                x,
+                *(r if r is None else r.to(x.dtype) for r in running),
+                None,
+                None,
+                uses_batch,
+                0.0,
+                module.eps,
+            )
         return Tap(self.site, x.reshape(*x.shape[:2], -1).mT, g.reshape(*g.shape[:3], -1).mT)
 
 

@@ -75,7 +75,9 @@ class AttentionReader(_Replay):
         if module.in_proj_weight is not None:
             inward = [dense_site(module.in_proj_weight, bias, part, 3) for part in range(3)]
         else:
-            inward = [dense_site(w, None)._replace(bias=view_of(bias, i, 3)) for i, w in enumerate(self._kernels())]
+            inward = [
+                dense_site(w, None)._replace(bias=view_of(bias, i, 3)) for i, w in enumerate(self._kernels())
+            ]
         return [*inward, dense_site(module.out_proj.weight, module.out_proj.bias)]
 
     def _kernels(self) -> Sequence[Tensor]:
@@ -138,7 +140,10 @@ class _Recurrence(_Replay):
         """The weight and the bias for the input, for the state, and for any projection of the state."""
         names = ("ih", "hh", "hr") if getattr(self.module, "proj_size", 0) else ("ih", "hh")
         module = self.module
-        return [(getattr(module, f"weight_{n}{suffix}"), getattr(module, f"bias_{n}{suffix}", None)) for n in names]
+        return [
+            (getattr(module, f"weight_{n}{suffix}"), getattr(module, f"bias_{n}{suffix}", None))
+            for n in names
+        ]
 
     def _blank_state(self, x: Tensor) -> list[Tensor]:
         module = self.module
@@ -173,7 +178,9 @@ class _Recurrence(_Replay):
             if len(probes) > 1:
                 following[0] = dense(1, t, following[0])
             if valid is not None:
-                following = [new.where(valid[t, :, None], old) for new, old in zip(following, state, strict=True)]
+                following = [
+                    new.where(valid[t, :, None], old) for new, old in zip(following, state, strict=True)
+                ]
             state, outputs[t] = following, following[0]
         for layer, inputs, probe in zip(layers[1:], seen, probes, strict=True):
             products.append(_Product(dense_site(*layer), _in_order(inputs), probe, valid))
@@ -200,7 +207,9 @@ class CellReader(_Recurrence):
     def _replay(self, products: list[_Product], *arguments: Any) -> Any:
         x, given = arguments
         steps = x.reshape(1, -1, x.shape[-1])
-        state = self._blank_state(steps) if given is None else [s.reshape(-1, s.shape[-1]) for s in _parts(given)]
+        state = (
+            self._blank_state(steps) if given is None else [s.reshape(-1, s.shape[-1]) for s in _parts(given)]
+        )
         _, state = self._run(products, "", steps, state)
         return [part if x.ndim == 2 else part[0] for part in state]
 
@@ -210,7 +219,9 @@ class SequenceReader(_Recurrence):
 
     def _suffixes(self) -> list[str]:
         directions = ("", "_reverse") if self.module.bidirectional else ("",)
-        return [f"_l{layer}{direction}" for layer in range(self.module.num_layers) for direction in directions]
+        return [
+            f"_l{layer}{direction}" for layer in range(self.module.num_layers) for direction in directions
+        ]
 
     def _replay(self, products: list[_Product], *arguments: Any) -> Any:
         sequences, given = arguments
