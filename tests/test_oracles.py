@@ -1,36 +1,16 @@
 """The results of stable-baselines and tensorflow/kfac, through the public optimizer."""
 
-import json
 import math
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from kfac_helpers import estimated, with_output_gradients
+from oracles import assert_matches, cases
 
 from acktr import KfacOptimizer
 from acktr.distributions import Categorical, Gaussian
 from acktr.kfac_utils import Moment
-
-FILES = {
-    path.stem: json.loads(path.read_text())
-    for path in (Path(__file__).parent / "data/oracles").glob("*.json")
-}
-
-
-def cases(file):
-    return pytest.mark.parametrize("case", FILES[file]["cases"], ids=lambda case: case["name"])
-
-
-def assert_matches(got, want, file):
-    if isinstance(want, dict):
-        for key in want:
-            assert_matches(got[key], want[key], file)
-        return
-    tolerance, want = FILES[file]["tolerance"], np.asarray(want)
-    atol = tolerance["atol_times_max_abs"] * np.abs(want).max()
-    np.testing.assert_allclose(np.reshape(got, want.shape), want, rtol=tolerance["rtol"], atol=atol)
 
 
 def tensor(values):
