@@ -37,7 +37,7 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
     if not isinstance(value, list | tuple):
         return function(value)
     items = [map_nested(function, item) for item in value]
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value._make(items) if hasattr(value, "_make") else type(value)(items)
 
 
 class TorchArrays:

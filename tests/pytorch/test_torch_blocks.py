@@ -77,7 +77,7 @@ LAYERS = {
     "linear, time first": (lambda: nn.Linear(3, 2), [4, 3], lambda n, x: n.layer(x.transpose(0, 1)).sum(0)),
     "linear used twice": (lambda: nn.Linear(3, 3), [3], lambda n, x: n.layer(n.layer(x).tanh())),
     "linear by keyword": (lambda: nn.Linear(3, 2), [3], lambda n, x: n.layer(input=x)),
-    "linear, then in place": (lambda: nn.Linear(3, 4), [2, 3], lambda n, x: n.layer(x).relu_().mul_(2)),
+    "linear, then in place": (lambda: nn.Linear(3, 4), [2, 3], lambda n, x: n.layer(x).mul_(2).relu_()),
     "conv1d": (lambda: nn.Conv1d(2, 2, 3, stride=2, padding=1), [2, 6], plain),
     "conv1d, circular": (lambda: nn.Conv1d(2, 2, 3, padding=1, padding_mode="circular"), [2, 4], plain),
     "conv2d, strided": (lambda: nn.Conv2d(2, 2, (3, 2), stride=(2, 1), padding=(1, 0)), [2, 5, 3], plain),
@@ -217,16 +217,17 @@ def under(head):
     return model, lambda: HEADS[head](model, model(x))
 
 
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("head", [head for head in HEADS if "each step" not in head])
 def test_a_distribution_gives_its_fisher(head):
+    """With several predictions for an example, only the expectation is exact, as the next test shows."""
     model, predict = under(head)
     optimizer = estimated(model, predict, default_blocks=FULL)
     assert_close(approximation(optimizer, model), within_blocks(fisher_of(model, predict), optimizer, model))
 
 
-@pytest.mark.parametrize("mode", ["gradients", "curvature_prop"])
+@pytest.mark.parametrize("mode", ["gradients", "curvature_prop", "exact"])
 @pytest.mark.parametrize("head", HEADS)
-def test_a_sampled_mode_tends_to_the_fisher(head, mode):
+def test_a_mode_tends_to_the_fisher(head, mode):
     model, x = mlp((2, 2, 4)), torch.randn(5, 2)
     many = x.repeat(8000, 1)
     optimizer = estimated(
@@ -331,9 +332,9 @@ def test_a_stock_model_passes_the_self_check_and_learns(name):
         optimizer.zero_grad()
         prediction = Categorical(logits=model(x))
         optimizer.update_statistics(prediction)
-        (loss := -prediction.log_prob(y).mean()).backward()
+        (-prediction.log_prob(y).mean()).backward()
         optimizer.step()
-    assert loss < 0.1
+    assert functional.cross_entropy(model.eval()(x), y) < 0.1
 
 
 def test_the_self_check_names_a_layer_whose_gradient_is_not_its_own():

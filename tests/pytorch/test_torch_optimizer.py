@@ -401,10 +401,13 @@ def test_the_curvatures_products_keep_their_precision(monkeypatch):
         seen.add(switch.fp32_precision)
         return matmul(*args, **kwargs)
 
-    monkeypatch.setattr(switch, "fp32_precision", "bf16")
     monkeypatch.setattr(TorchArrays, "matmul", watched)
-    trained(2, check=False)
-    assert (seen, switch.fp32_precision) == ({"ieee"}, "bf16")
+    switch.fp32_precision = "bf16"
+    try:
+        trained(2, check=False)
+        assert (seen, switch.fp32_precision) == ({"ieee"}, "bf16")
+    finally:
+        switch.fp32_precision = "none"
 
 
 def test_a_compiled_model_takes_the_same_steps():

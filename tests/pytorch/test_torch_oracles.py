@@ -186,7 +186,8 @@ def test_block(case):
     )
     given = [to_torch(values, model) for values in vector.values()]
     given += [None] * (len([*model.parameters()]) - len(given))
-    for key, power in (("multiply", 1), ("multiply_inverse", -1)):
+    for key in case["expected"].keys() - {"factors"}:
+        power = {"multiply": 1, "multiply_inverse": -1}[key]
         for part, product in zip(vector, optimizer.multiply(given, power), strict=False):
             assert_matches(from_torch(product, model).numpy(), case["expected"][key][part], "blocks")
 
