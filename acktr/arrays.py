@@ -144,12 +144,17 @@ _REGISTERED: dict[str, Arrays] = {}
 def register(package: str, namespace: Arrays) -> None:
     """Supplies the operations for the tensors whose dtypes come from that package."""
     _REGISTERED[package] = namespace
+    _for_dtypes.cache_clear()
 
 
 def of(tensor_or_dtype: Any) -> Arrays:
     """The operations of the value's framework. That is TensorFlow, unless another is registered for it."""
-    dtype = getattr(tensor_or_dtype, "dtype", tensor_or_dtype)
-    return _REGISTERED.get(type(dtype).__module__.partition(".")[0]) or _tensorflow()
+    return _for_dtypes(type(getattr(tensor_or_dtype, "dtype", tensor_or_dtype)))
+
+
+@functools.cache
+def _for_dtypes(kind: type) -> Arrays:
+    return _REGISTERED.get(kind.__module__.partition(".")[0]) or _tensorflow()
 
 
 @functools.cache

@@ -17,11 +17,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader
 
 from acktr.torch import KFAC
 
 Step = Callable[[Tensor, Tensor, bool], None]  # of the inputs, the labels, and whether the curvature is due
 DAMPING, RATE = 1e-2, 1e-4
+OURS = ("acktr", "subsampled")
 
 
 def mlp() -> tuple[nn.Module, list[int]]:
@@ -61,8 +63,8 @@ def adam(model: nn.Module, interval: int) -> Step:
     )
 
 
-def acktr(model: nn.Module, interval: int) -> Step:
-    optimizer = KFAC(model)
+def acktr(model: nn.Module, interval: int, subsample: int | None = None) -> Step:
+    optimizer = KFAC(model, subsample=subsample)
 
     def find_gradients(x: Tensor, y: Tensor, is_due: bool) -> None:
         logits = model(x)
@@ -71,6 +73,11 @@ def acktr(model: nn.Module, interval: int) -> Step:
         cross_entropy(logits, y).backward()
 
     return stepping(optimizer, find_gradients)
+
+
+def subsampled(model: nn.Module, interval: int) -> Step:
+    """acktr, with its statistics from as many examples as its own Atari preset takes."""
+    return acktr(model, interval, subsample=64)
 
 
 def asdl(model: nn.Module, interval: int) -> Step:
@@ -96,8 +103,8 @@ def singd(model: nn.Module, interval: int) -> Step:
 
 
 def preconditioned(model: nn.Module, invert: Callable[[Tensor, Tensor], Callable[[], Any]]) -> Step:
-    """For a library that has the curvature but no optimizer. `invert` gives a function for the new gradients."""
-    inverses = []
+    """For a library with no optimizer. `invert` gives a function that preconditions the gradients."""
+    inverses: list[Callable[[], Any]] = []
 
     def find_gradients(x: Tensor, y: Tensor, is_due: bool) -> None:
         if is_due:
@@ -130,21 +137,13 @@ def nngeometry(model: nn.Module, interval: int) -> Step:
     from nngeometry.object import PMatKFAC, PVector
 
     def invert(x: Tensor, y: Tensor) -> Callable[[], Any]:
-        loader = Batches([(x, y)])
+        loader = DataLoader(range(len(x)), len(x), collate_fn=lambda _: (x, y))  # the batch, at no cost
         inverse = FIM_MonteCarlo(model, loader, PMatKFAC, device=x.device).inverse(DAMPING)
         return lambda: [
             g for own in inverse.mv(PVector.from_model_grad(model)).to_dict().values() for g in own
         ]
 
     return preconditioned(model, invert)
-
-
-class Batches(list[tuple[Tensor, Tensor]]):
-    """What NNGeometry needs of a `DataLoader`, without the cost of collating."""
-
-    @property
-    def sampler(self) -> Tensor:
-        return self[0][0]
 
 
 def backpack(model: nn.Module, interval: int) -> Step:
@@ -176,9 +175,9 @@ def seconds_per_step(step: Step, batches: list[tuple[Tensor, Tensor]], steps: in
 
 
 def compare(name: str, interval: int, device: str, rounds: int, only: list[str]) -> None:
-    """They take turns, after one round in which acktr's early, frequent decompositions go by."""
+    """They take turns, after a warm-up on small batches."""
     problem, steps = {"mlp": (mlp, 200), "cnn": (cnn, 20)}[name]
-    makers = [adam, acktr, asdl, singd, curvlinops, nngeometry, backpack]
+    makers = [adam, acktr, subsampled, asdl, singd, curvlinops, nngeometry, backpack]
     contestants = {
         m.__name__: m(problem()[0].to(device), interval) for m in makers if m is adam or m.__name__ in only
     }
@@ -186,7 +185,13 @@ def compare(name: str, interval: int, device: str, rounds: int, only: list[str])
     batches = [
         (torch.rand(shape, device=device), torch.randint(6, shape[:1], device=device)) for _ in range(4)
     ]
-    seconds_per_step(contestants["acktr"], batches, 40, 1)
+    for each, step in contestants.items():  # acktr's early decompositions come closer together
+        seconds_per_step(
+            step,
+            [(x[:8], y[:8]) for x, y in batches],
+            40 if each in OURS else interval,
+            1 if each in OURS else interval,
+        )
     times = [
         {n: seconds_per_step(s, batches, steps, interval) for n, s in contestants.items()}
         for _ in range(rounds)
@@ -214,7 +219,7 @@ def main() -> None:
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     for name in arguments.names:
         for interval in arguments.intervals:
-            compare(name, interval, arguments.device, arguments.rounds, ["acktr", *arguments.peers])
+            compare(name, interval, arguments.device, arguments.rounds, [*OURS, *arguments.peers])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""ACKTR in one file of PyTorch, for tasks with discrete actions. It needs `pip install "acktr[torch]"`."""
+"""ACKTR in one file of PyTorch, for tasks with discrete actions. It needs the extra torch."""
 
 import gymnasium as gym
 import numpy as np

@@ -1,4 +1,4 @@
-"""ACKTR as a subclass of Stable-Baselines3's A2C. It needs `pip install stable-baselines3 "acktr[torch,mujoco]"`."""
+"""ACKTR as a subclass of Stable-Baselines3's A2C. It needs that package, and the extras torch and mujoco."""
 
 from typing import Any
 

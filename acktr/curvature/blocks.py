@@ -173,9 +173,11 @@ class Kronecker(FactoredBlock):
 
     def input_moment(self, activity: Activity) -> Moment:
         """A = Σ a aᵀ / R."""
-        inputs = [rows.weighted_inputs(self.options.max_rows) for rows in activity.uses]
-        total = sum(self.factors[0].second_moment(a) for a, _ in inputs)
-        return Moment(total, sum(row_count for _, row_count in inputs))
+        total = row_count = 0
+        for rows in activity.uses:
+            a, count = rows.weighted_inputs(self.options.max_rows)
+            total, row_count = total + self.factors[0].second_moment(a), row_count + count
+        return Moment(total, row_count)
 
 
 class ReducedKronecker(Kronecker):

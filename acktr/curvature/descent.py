@@ -172,7 +172,7 @@ class Descent:
 
     def _move(self, proposal: Proposal) -> _Move:
         xp, one = self._xp, self._xp.ones_like(proposal.vFv)
-        StepLine(self._parameters, proposal.steps).move_to(one)
+        StepLine(self._parameters, proposal.steps).move_to(1)
         return _Move(one, kl=proposal.scale**2 * proposal.vFv / 2, taken=xp.cast(True, xp.boolean))
 
     def _move_measured(self, proposal: Proposal, kl_from_now: KlFromNow) -> _Move:

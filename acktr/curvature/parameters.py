@@ -41,7 +41,7 @@ class StepLine:
             else:
                 self._steps[index], self._origins[index] = xp.dense(step), xp.read(variable)
 
-    def move_to(self, t: Tensor) -> None:
+    def move_to(self, t: Tensor | int) -> None:
         """Sets the variables to that point, and then applies their constraints."""
         for index, origin in self._origins.items():
             value = origin + scaled(self._steps[index], t, origin.dtype)

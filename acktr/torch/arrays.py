@@ -13,6 +13,7 @@ from acktr import arrays
 from acktr.arrays import Axes
 
 T = TypeVar("T")
+_LEAST_HALVED = 200  # columns, below which the copies cost more than they save
 _device: contextvars.ContextVar[Any] = contextvars.ContextVar("device", default=None)
 
 
@@ -38,6 +39,15 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
         return function(value)
     items = [map_nested(function, item) for item in value]
     return value._make(items) if hasattr(value, "_make") else type(value)(items)
+
+
+def _gram(rows: Tensor) -> Tensor:
+    """RᵀR. It is symmetric, so what lies below the diagonal is copied from above."""
+    if rows.shape[1] < _LEAST_HALVED:
+        return rows.mT @ rows
+    left, right = rows.chunk(2, dim=1)
+    corner = left.mT @ right
+    return torch.cat([torch.cat([_gram(left), corner], 1), torch.cat([corner.mT, _gram(right)], 1)])
 
 
 class TorchArrays:
@@ -122,6 +132,8 @@ class TorchArrays:
         return rows.new_zeros([count, *rest]).index_add_(0, ids.flatten(), rows.reshape(-1, *rest))
 
     def matmul(self, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+        if transpose_a and not transpose_b and a.ndim == 2 and a.is_cpu and a.is_set_to(b):
+            return _gram(a)
         return torch.matmul(a.mT if transpose_a else a, b.mT if transpose_b else b)
 
     @contextlib.contextmanager

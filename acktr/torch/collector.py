@@ -148,7 +148,7 @@ class Collector:
             if is_wrong:
                 raise InputError(
                     f"{layer.name}: the inputs and outputs of this {layer.kind} layer do not reproduce its "
-                    "gradient. If a hook changes that, give its parameters a naive_diagonal block, with blocks=."
+                    "gradient. If a hook changes that, choose naive_diagonal for it in blocks=."
                 )
             is_conclusive &= bool(is_finite)
         return is_conclusive

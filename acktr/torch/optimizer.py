@@ -58,6 +58,8 @@ class KFAC(torch.optim.Optimizer):
     The other arguments are those of `acktr.KfacOptimizer`.
     """
 
+    param_groups: list[dict[str, Any]]
+
     def __init__(
         self,
         model: nn.Module,
@@ -113,10 +115,8 @@ class KFAC(torch.optim.Optimizer):
         self._new_chooser = functools.partial(
             BlockChooser, by_kind=default_blocks or {}, join_biases=join_biases
         )
-        self._upkeep, self._skips = (
-            Upkeep(stats_decay, decompose_every, decomposition_lag),
-            SkipWatch(max_skips),
-        )
+        self._upkeep = Upkeep(stats_decay, decompose_every, decomposition_lag)
+        self._skips = SkipWatch(max_skips)
         self._replicas = Replicas(process_group or getattr(model, "process_group", None))
 
         self.last_step: StepInfo | None = None
@@ -148,13 +148,13 @@ class KFAC(torch.optim.Optimizer):
         """Estimates the curvature from the predictions of the latest forward pass. Call it before `backward`.
 
         Each distribution counts as the mean over its `batch_shape`. The calls between two steps make one
-        batch together. The `empirical` mode needs `targets`: a tensor, or a list with one for each prediction.
+        batch together. The `empirical` mode needs `targets`: a tensor, or a list with one per prediction.
         """
         heads = as_predictions(predictions)
         targets = [targets] if isinstance(targets, Tensor) else list(targets or ())
         if len(targets) != (len(heads) if self._mode == "empirical" else 0):
             raise InputError(
-                "The empirical mode needs targets= with one tensor for each prediction, and no other takes any."
+                "The empirical mode needs targets= with one tensor per prediction, and no other takes any."
             )
         device, entropy = self._device(), [self._seed, self._batches, self._replicas.rank]
         seed = int(np.random.SeedSequence(entropy).generate_state(1)[0])
@@ -171,10 +171,8 @@ class KFAC(torch.optim.Optimizer):
                 with torch.enable_grad():  # a single pass must reach every head
                     trial = plan_estimate(heads, "curvature_prop", ()) if self._mode == "exact" else estimate
                 self._needs_check = not self._collector.check(structure, trial, dtype)
-            activities = self._collector.collect(
-                structure, reach, estimate, dtype, self._subsample
-            ).activities
-            self._engine.add(self._engine.fisher.statistics(activities))
+            activities, _ = self._collector.collect(structure, reach, estimate, dtype, self._subsample)
+            self._engine.add(activities)
         self._batches += 1
         for layer in activities.keys() - self._reached:
             self._reached.add(layer)
@@ -184,7 +182,7 @@ class KFAC(torch.optim.Optimizer):
         """Takes one step on the parameters' gradients. `last_step` then tells what it did.
 
         The closure is PyTorch's usual one, unless `measure_kl` or `adapt_damping` is on. Then it is run
-        several times without gradients, and returns the batch's predictions, its loss, or (loss, predictions).
+        several times without gradients, and returns the predictions, the loss, or (loss, predictions).
         """
         looks_ahead, loss = self._measures_kl or self._adapts_damping, None
         if looks_ahead and closure is None:
@@ -335,13 +333,8 @@ class KFAC(torch.optim.Optimizer):
         with computing_on(self._device()):
             if self._has_moved():
                 self._rebuild(self._findings)
-            engine, descent = self._engine, self._engine.descent
-            if (settings := self._shared_settings()) != engine.settings:
-                engine.settings = rate, max_kl, damping, momentum = settings
-                descent.learning_rate.assign(rate)
-                descent.max_kl.assign(max_kl)
-                descent.damping.assign(damping)
-                descent.set_momentum(momentum)
+            engine = self._engine
+            engine.configure(*self._shared_settings())
             if engine.settle(self._replicas):
                 self._skips.statistics(engine.fisher.last_update_finite)
         return engine

@@ -31,7 +31,7 @@ def as_predictions(given: Sequence[Any]) -> list[Distribution]:
     for prediction in predictions or [None]:
         if not isinstance(prediction, Distribution):
             raise InputError(
-                f"K-FAC needs the model's predictions as torch.distributions, not {type(prediction).__name__}. "
+                f"K-FAC needs predictions as torch.distributions, not {type(prediction).__name__}. "
                 "Use Categorical(logits=output) for classes, or Normal(output, 1) for a squared error."
             )
     return predictions
@@ -40,7 +40,8 @@ def as_predictions(given: Sequence[Any]) -> list[Distribution]:
 def plan_estimate(predictions: Sequence[Distribution], mode: str, targets: Sequence[Any]) -> Estimate:
     """Each prediction counts as a mean over its `batch_shape`, while all statistics are divided by one N."""
     examples = max(predictions[0].batch_shape.numel(), 1)
-    passes, signs = ([] if mode == "exact" else [BackwardPass([], [])]), {}
+    passes = [] if mode == "exact" else [BackwardPass([], [])]
+    signs: dict[torch.Size, Tensor] = {}
     for index, prediction in enumerate(predictions):
         weight: Any = math.sqrt(examples / max(prediction.batch_shape.numel(), 1))
         for part in _passes(prediction, mode, targets[index] if targets else None):
@@ -101,9 +102,8 @@ def _surprise(prediction: Distribution, target: Any) -> BackwardPass:
         learned = [t for t in vars(_base(prediction)).values() if isinstance(t, Tensor) and t.requires_grad]
         if not any(tensor.isnan().any() for tensor in learned):
             raise
-        return BackwardPass(
-            learned, [torch.full_like(t, math.nan) for t in learned]
-        )  # so the step is skipped
+        spoilt = [torch.full_like(tensor, math.nan) for tensor in learned]  # so that the step is skipped
+        return BackwardPass(learned, spoilt)
     log_prob = prediction.log_prob(outcomes)
     return BackwardPass([log_prob], [torch.full_like(log_prob, -1)])
 

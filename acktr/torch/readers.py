@@ -173,17 +173,10 @@ class ChannelNormReader(_NormReader):
             if is_instance and x.ndim == module._get_no_batch_dim():
                 x, g = x[None], g[:, None]
             uses_batch = call.was_training or module.running_mean is None
-            running = (None, None) if uses_batch else (module.running_mean, module.running_var)
+            mean = None if uses_batch else module.running_mean.to(x.dtype)
+            variance = None if uses_batch else module.running_var.to(x.dtype)
             normalize = functional.instance_norm if is_instance else functional.batch_norm
-            x = normalize(
-                x,
-                *(r if r is None else r.to(x.dtype) for r in running),
-                None,
-                None,
-                uses_batch,
-                0.0,
-                module.eps,
-            )
+            x = normalize(x, mean, variance, None, None, uses_batch, 0.0, module.eps)
         return Tap(self.site, x.reshape(*x.shape[:2], -1).mT, g.reshape(*g.shape[:3], -1).mT)
 
 

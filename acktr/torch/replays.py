@@ -38,7 +38,9 @@ class _Replay(Reader):
         def widened(value: Any) -> Any:
             return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
 
-        self._dtype, products, outputs = dtype, [], []  # type: ignore[var-annotated]
+        self._dtype = dtype
+        products: list[_Product] = []
+        outputs: list[Any] = []
         with torch.enable_grad():
             map_nested(outputs.append, self._replay(products, *map_nested(widened, given.args)))
         ends, places = [outputs[position] for position in gradients], [each.outputs for each in products]
@@ -48,7 +50,7 @@ class _Replay(Reader):
             )
             for index in range(passes)
         ]
-        is_exact, taps = not (call.was_training and getattr(self.module, "dropout", 0)), []
+        is_exact, taps = not (call.was_training and getattr(self.module, "dropout", None)), []
         for product, own in zip(products, zip(*by_pass, strict=True), strict=True):
             if (g := stacked(own, dtype)) is not None:
                 a = product.inputs.detach().transpose(0, 1)
@@ -145,7 +147,7 @@ class _Recurrence(_Replay):
             for n in names
         ]
 
-    def _blank_state(self, x: Tensor) -> list[Tensor]:
+    def _blank_state(self, x: Tensor) -> Sequence[Tensor]:
         module = self.module
         sizes = [getattr(module, "proj_size", 0) or module.hidden_size]
         sizes += [module.hidden_size] if isinstance(module, nn.LSTM | nn.LSTMCell) else []
@@ -207,9 +209,9 @@ class CellReader(_Recurrence):
     def _replay(self, products: list[_Product], *arguments: Any) -> Any:
         x, given = arguments
         steps = x.reshape(1, -1, x.shape[-1])
-        state = (
-            self._blank_state(steps) if given is None else [s.reshape(-1, s.shape[-1]) for s in _parts(given)]
-        )
+        state = self._blank_state(steps)
+        if given is not None:
+            state = [part.reshape(-1, part.shape[-1]) for part in _parts(given)]
         _, state = self._run(products, "", steps, state)
         return [part if x.ndim == 2 else part[0] for part in state]
 

@@ -105,10 +105,10 @@ LAYERS = {
 }
 
 
-def build(name, examples, steps=None):
+def build(name, examples):
     """The layer under three classes, whose Fisher differs from one example to the next."""
     make, shape, call = LAYERS[name]
-    model, x = Net(call, layer=make()), torch.randn(examples, *shape)[:, :steps]
+    model, x = Net(call, layer=make()), torch.randn(examples, *shape)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.normal_(std=0.7)
@@ -328,7 +328,7 @@ def test_a_stock_model_passes_the_self_check_and_learns(name):
     trunk, x = STOCK[name](), torch.randint(7, [64, 4])
     model, y = nn.Sequential(trunk, nn.Linear(trunk(x).shape[1], 2)), (x[:, 0] > x[:, -1]).long()
     optimizer = KFAC(model, max_kl=0.03)
-    for _ in range(40):
+    for _ in range(100):
         optimizer.zero_grad()
         prediction = Categorical(logits=model(x))
         optimizer.update_statistics(prediction)
@@ -342,6 +342,15 @@ def test_the_self_check_names_a_layer_whose_gradient_is_not_its_own():
     model[2].weight.register_hook(lambda gradient: -gradient)
     with pytest.raises(InputError, match=r"2\.weight \+ 2\.bias: .* do not reproduce"):
         estimated(model, lambda: [Categorical(logits=model(x))])
+
+
+@pytest.mark.parametrize("name", ["conv2d, grouped", "conv2d, strided", "lstm, packed, both ways"])
+def test_products_in_parts_give_the_same_factors(name, monkeypatch):
+    model, predict = build(name, examples=3)
+    whole = approximation(estimated(model, predict), model)
+    monkeypatch.setattr("acktr.torch.engine._PART_SIZE", 1)
+    monkeypatch.setattr("acktr.torch.arrays._LEAST_HALVED", 3)
+    assert_close(approximation(estimated(model, predict), model), whole)
 
 
 def test_a_subsample_keeps_the_expectation():

@@ -53,7 +53,7 @@ def test_groups_with_bounds_of_their_own(model):
 def test_a_step_without_statistics(model):
     optimizer = KFAC(model)
     nn.functional.cross_entropy(model(X), Y).backward()
-    with pytest.raises(RuntimeError, match="no curvature statistics.*update_statistics"):
+    with pytest.raises(RuntimeError, match=r"no curvature statistics.*update_statistics"):
         optimizer.step()
 
 
@@ -127,7 +127,7 @@ def test_a_closure_that_is_missing_needless_or_gives_too_little(model):
     start = weights(model)
     with pytest.raises(InputError, match="needs a closure"):
         classify(KFAC(model, measure_kl=True), model, X, Y)
-    with pytest.raises(InputError, match="only with KFAC.*measure_kl"):
+    with pytest.raises(InputError, match=r"only with KFAC.*measure_kl"):
         classify(KFAC(model), model, X, Y, lambda: predict(model))
     with pytest.raises(InputError, match="must return the predictions"):
         classify(KFAC(model, measure_kl=True), model, X, Y, lambda: model(X).sum())
@@ -139,7 +139,7 @@ def test_a_head_that_is_trained_but_was_left_out():
     optimizer, (logits, value) = KFAC(model), model(X)
     optimizer.update_statistics(Categorical(logits=logits))
     (logits.mean() + value.square().mean()).backward()
-    with pytest.warns(CurvatureWarning, match="value.weight .* no prediction depends on it"):
+    with pytest.warns(CurvatureWarning, match=r"value\.weight .* no prediction depends on it"):
         optimizer.step()
 
 

@@ -199,6 +199,13 @@ def test_weight_decay_is_the_gradient_of_a_penalty():
     assert_close(weights(before) - weights(model), flat(optimizer.multiply(penalised)))
 
 
+def test_a_new_damping_holds_at_once():
+    model, optimizer = trained(1, factored_damping=False, damping=0.1)
+    before = approximation(optimizer, model)
+    optimizer.param_groups[0]["damping"] = 1.1
+    assert_close(approximation(optimizer, model), before + torch.eye(len(before)))
+
+
 def test_a_scheduler_sets_the_rate():
     def scheduled(model):
         optimizer = KFAC(model, lr=0.5, **PLAIN)

@@ -10,7 +10,7 @@ from acktr.torch import KFAC
 
 
 class Net(nn.Module):
-    """Some modules and parameters, and a function of them: `Net(lambda net, x: net.a(x), a=nn.Linear(2, 3))`."""
+    """A function of some modules and parameters: `Net(lambda net, x: net.a(x), a=nn.Linear(2, 3))`."""
 
     def __init__(self, function, **members):
         super().__init__()
