@@ -1,10 +1,11 @@
 # Every target sets up what it needs in .venv. PYTHON must be 3.11 to 3.13.
 PYTHON ?= python3
+TORCH ?= 2.13.0
 BIN := .venv/bin
 # Modules are compiled when they are first imported, which shortens the set-up.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs test-oldest
+.PHONY: demo test test-torch lint docs test-oldest
 
 demo: .venv/mujoco
 	run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
@@ -12,6 +13,11 @@ demo: .venv/mujoco
 
 test: .venv/dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# With pip, so that an index of CPU builds in its configuration spares the download of CUDA.
+test-torch: .venv/dev
+	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) stable-baselines3
+	$(BIN)/pytest -n 2 --dist worksteal tests/pytorch
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -74,6 +74,8 @@ def test_imports_point_down(module):
     assert not [other for other in own_imports(module) if DEPTH[top(other)] < DEPTH[top(module)]]
     if DEPTH[top(module)] >= DEPTH["kfac"]:
         assert not {"gymnasium", "envpool", "ale_py"} & libraries(module)
+    if top(module) == "torch":
+        assert not {"tensorflow", "keras"} & libraries(module)
     if top(module) == "common":
         assert not {"tensorflow", "keras"} & libraries(module)
         assert {*map(top, own_imports(module))} <= {"common", "runtime", "errors"}

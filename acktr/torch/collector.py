@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from acktr.curvature.layers import Activity, Layer, Rows, Use
 from acktr.errors import InputError
 from acktr.torch import hooks, readers, replays
-from acktr.torch.passes import BackwardPass, Estimate
+from acktr.torch.passes import BackwardPass, PassPlan
 from acktr.torch.readers import Reader, Tap, stacked
 from acktr.torch.structure import Findings, Structure, free_scale_site
 
@@ -54,7 +54,7 @@ class Collector:
     def release(self) -> None:
         hooks.release(self._readers)
 
-    def reach(self, estimate: Estimate) -> hooks.Reach:
+    def reach(self, estimate: PassPlan) -> hooks.Reach:
         reach = hooks.reach_of((t for each in estimate.passes for t in each.tensors), self._readers)
         if not hooks.are_current(reach.calls):
             raise InputError(_OLDER_PASS)
@@ -67,7 +67,7 @@ class Collector:
         return reach
 
     def findings(
-        self, known: Findings, parameters: Sequence[nn.Parameter], reach: hooks.Reach, estimate: Estimate
+        self, known: Findings, parameters: Sequence[nn.Parameter], reach: hooks.Reach, estimate: PassPlan
     ) -> Findings:
         """What was `known`, with what this batch adds."""
         trained = {position for position, parameter in enumerate(parameters) if parameter.requires_grad}
@@ -88,7 +88,7 @@ class Collector:
         self,
         structure: Structure,
         reach: hooks.Reach,
-        estimate: Estimate,
+        estimate: PassPlan,
         dtype: torch.dtype,
         subsample: int | None,
     ) -> Collected:
@@ -129,7 +129,7 @@ class Collector:
             {k: Activity(own, examples, estimate.batch_size) for k, own in uses.items()}, inexact
         )
 
-    def check(self, structure: Structure, estimate: Estimate, dtype: torch.dtype) -> bool:
+    def check(self, structure: Structure, estimate: PassPlan, dtype: torch.dtype) -> bool:
         """Raises unless, in the first pass, each layer's Σ a gᵀ is the gradient of its parameters.
 
         Returns whether all was finite, as it must be to prove anything.
@@ -198,7 +198,7 @@ def _free_scale_tap(parameter: Tensor, scale: Tensor, gradients: Tensor | None) 
     )
 
 
-def _is_free_scale(parameter: Tensor, estimate: Estimate) -> bool:
+def _is_free_scale(parameter: Tensor, estimate: PassPlan) -> bool:
     """It is if those rows add up to its gradient, for random vectors at the predictions."""
     tensors = [*{id(t): t for each in estimate.passes for t in each.tensors}.values()]
     trial = BackwardPass(tensors, [torch.randn_like(tensor) for tensor in tensors])

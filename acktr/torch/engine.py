@@ -96,7 +96,7 @@ class Engine:
 
 
 def _in_parts(activity: Activity) -> Activity:
-    """The same rows, a few examples to a use. All of a convolution's patches at once would fill the memory."""
+    """The same rows, a few examples to a use. A convolution's patches are too large to hold at once."""
     parts = []
     for rows in activity.uses:
         use, g, weights, layer = rows.use, rows.gradients, rows.weights, rows.layer

@@ -18,7 +18,7 @@ class BackwardPass(NamedTuple):
     vectors: list[Tensor]  # v, at each of the tensors
 
 
-class Estimate(NamedTuple):
+class PassPlan(NamedTuple):
     passes: list[BackwardPass]
     examples: int  # N
     batch_size: int  # the length of the predictions' first axis
@@ -37,7 +37,7 @@ def as_predictions(given: Sequence[Any]) -> list[Distribution]:
     return predictions
 
 
-def plan_estimate(predictions: Sequence[Distribution], mode: str, targets: Sequence[Any]) -> Estimate:
+def plan_estimate(predictions: Sequence[Distribution], mode: str, targets: Sequence[Any]) -> PassPlan:
     """Each prediction counts as a mean over its `batch_shape`, while all statistics are divided by one N."""
     examples = max(predictions[0].batch_shape.numel(), 1)
     passes = [] if mode == "exact" else [BackwardPass([], [])]
@@ -59,7 +59,7 @@ def plan_estimate(predictions: Sequence[Distribution], mode: str, targets: Seque
     bases = map(_base, predictions)
     scales = [base.scale for base in bases if isinstance(base, Normal) and base.scale.requires_grad]
     batch_size = [*predictions[0].batch_shape, 1][0]
-    return Estimate([each for each in passes if each.tensors], examples, batch_size, scales)
+    return PassPlan([each for each in passes if each.tensors], examples, batch_size, scales)
 
 
 def mean_kl(before: Sequence[Distribution], after: Sequence[Distribution], dtype: torch.dtype) -> Tensor:

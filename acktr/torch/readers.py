@@ -38,7 +38,7 @@ class View(NamedTuple):
         return grouped.permute(0, *range(3, grouped.ndim), 2, 1)
 
 
-class Site(NamedTuple):
+class ModuleSite(NamedTuple):
     """A place in a module at which a weight is applied, and then a bias is added."""
 
     kind: str  # as of a `Use`
@@ -50,7 +50,7 @@ class Site(NamedTuple):
 class Tap(NamedTuple):
     """What one call did at a site."""
 
-    site: Site
+    site: ModuleSite
     inputs: Tensor | None  # [B, ...]
     gradients: Tensor  # g: [P, B, T, *groups, out]
     input_rows: Callable[[Tensor], Tensor] = lambda rows: rows  # makes the inputs [B, T, *groups, in]
@@ -58,8 +58,8 @@ class Tap(NamedTuple):
     is_exact: bool = True  # whether Σ a gᵀ must be the very gradient
 
 
-def dense_site(weight: Tensor, bias: Tensor | None, part: int = 0, parts: int = 1) -> Site:
-    return Site("dense", View(id(weight), 1, part, parts), view_of(bias, part, parts))
+def dense_site(weight: Tensor, bias: Tensor | None, part: int = 0, parts: int = 1) -> ModuleSite:
+    return ModuleSite("dense", View(id(weight), 1, part, parts), view_of(bias, part, parts))
 
 
 def view_of(parameter: Tensor | None, part: int = 0, parts: int = 1) -> View | None:
@@ -73,7 +73,7 @@ class Reader(abc.ABC):
         self.module = module
 
     @abc.abstractmethod
-    def sites(self) -> list[Site]: ...
+    def sites(self) -> list[ModuleSite]: ...
 
     @abc.abstractmethod
     def taps(self, call: Call, gradients: Gradients, batch_size: int) -> list[Tap]: ...
@@ -83,7 +83,7 @@ class _OneSite(Reader):
     """A module of one input and one output."""
 
     @functools.cached_property
-    def site(self) -> Site:
+    def site(self) -> ModuleSite:
         return self.sites()[0]
 
     def taps(self, call: Call, gradients: Gradients, batch_size: int) -> list[Tap]:
@@ -95,7 +95,7 @@ class _OneSite(Reader):
 
 
 class LinearReader(_OneSite):
-    def sites(self) -> list[Site]:
+    def sites(self) -> list[ModuleSite]:
         return [dense_site(self.module.weight, self.module.bias)]
 
     def _tap(self, call: Call, x: Tensor, g: Tensor, batch_size: int) -> Tap:
@@ -103,8 +103,8 @@ class LinearReader(_OneSite):
 
 
 class EmbeddingReader(_OneSite):
-    def sites(self) -> list[Site]:
-        return [Site("embedding", view_of(self.module.weight), None)]
+    def sites(self) -> list[ModuleSite]:
+        return [ModuleSite("embedding", view_of(self.module.weight), None)]
 
     def _tap(self, call: Call, x: Tensor, g: Tensor, batch_size: int) -> Tap:
         ids, g = _as_rows(x, g, x.shape, batch_size)
@@ -118,11 +118,11 @@ class EmbeddingReader(_OneSite):
 class ConvolutionReader(_OneSite):
     """For one, two or three dimensions. A row is a patch, in the order [*window, channels]."""
 
-    def sites(self) -> list[Site]:
+    def sites(self) -> list[ModuleSite]:
         module = self.module
         kind = "depthwise" if 1 < module.groups == module.in_channels else "conv"
         kernel = View(id(module.weight), module.groups)
-        return [Site(kind, kernel, view_of(module.bias), math.prod(module.kernel_size))]
+        return [ModuleSite(kind, kernel, view_of(module.bias), math.prod(module.kernel_size))]
 
     def _tap(self, call: Call, x: Tensor, g: Tensor, batch_size: int) -> Tap:
         if x.ndim == len(self.module.kernel_size) + 1:  # it was not batched
@@ -150,8 +150,8 @@ class ConvolutionReader(_OneSite):
 class _NormReader(_OneSite):
     """y = x̂ · scale + shift, where a is the normalised x̂."""
 
-    def sites(self) -> list[Site]:
-        return [Site("scale", view_of(self.module.weight), view_of(getattr(self.module, "bias", None)))]
+    def sites(self) -> list[ModuleSite]:
+        return [ModuleSite("scale", view_of(self.module.weight), view_of(getattr(self.module, "bias", None)))]
 
 
 class LayerNormReader(_NormReader):

@@ -16,13 +16,13 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from acktr.torch.arrays import map_nested
 from acktr.torch.hooks import Call
-from acktr.torch.readers import Gradients, Reader, Site, Tap, dense_site, stacked, view_of
+from acktr.torch.readers import Gradients, ModuleSite, Reader, Tap, dense_site, stacked, view_of
 
 
 class _Product(NamedTuple):
     """The rows of a dense layer in a replay. Both tensors are [T, B, ...]."""
 
-    site: Site
+    site: ModuleSite
     inputs: Tensor
     outputs: Tensor  # or whatever gets the same gradient
     valid: Tensor | None = None  # [T, B]
@@ -72,7 +72,7 @@ class _Replay(Reader):
 class AttentionReader(_Replay):
     """Four dense layers: for the queries, the keys, the values and the output."""
 
-    def sites(self) -> list[Site]:
+    def sites(self) -> list[ModuleSite]:
         module, bias = self.module, self.module.in_proj_bias
         if module.in_proj_weight is not None:
             inward = [dense_site(module.in_proj_weight, bias, part, 3) for part in range(3)]
@@ -135,7 +135,7 @@ class _Recurrence(_Replay):
     def _suffixes(self) -> list[str]:
         """Of the parameters' names, one for each layer and direction."""
 
-    def sites(self) -> list[Site]:
+    def sites(self) -> list[ModuleSite]:
         return [dense_site(*pair) for suffix in self._suffixes() for pair in self._layers(suffix)]
 
     def _layers(self, suffix: str) -> list[tuple[Tensor, Tensor | None]]:

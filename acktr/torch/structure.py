@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from acktr.curvature.choice import BlockChooser
 from acktr.curvature.layers import Layer, Piece, Rows, Use, layer_kind
-from acktr.torch.readers import Site, Tap, View
+from acktr.torch.readers import ModuleSite, Tap, View
 
 
 class Findings(NamedTuple):
@@ -29,7 +29,7 @@ class Structure:
         parameters: Sequence[nn.Parameter],
         names: Sequence[str],
         groups: Sequence[int],
-        sites: Sequence[Site],
+        sites: Sequence[ModuleSite],
         findings: Findings,
         chooser: BlockChooser,
     ) -> None:
@@ -37,7 +37,7 @@ class Structure:
         self._positions = {id(parameters[position]): position for position in findings.trained}
         self.free_scales = [parameters[position] for position in sorted(findings.free_scales)]
         sites = [*dict.fromkeys(sites), *map(free_scale_site, self.free_scales)]
-        roles: dict[int, dict[View, Site]] = defaultdict(dict)
+        roles: dict[int, dict[View, ModuleSite]] = defaultdict(dict)
         for site in sites:
             for view in (site.weight, site.bias):
                 if view and view.parameter in self._positions:
@@ -85,7 +85,7 @@ class Structure:
                 view.of(whole[owner]).copy_(tensor)
         return whole
 
-    def knows(self, site: Site) -> bool:
+    def knows(self, site: ModuleSite) -> bool:
         return site.weight in self._layers or site.bias in self._layers
 
     def rows(self, tap: Tap) -> list[Rows]:
@@ -98,7 +98,7 @@ class Structure:
             rows.append(Rows(layer, Use("shift", layer.pieces[-1]), tap.gradients.flatten(3), tap.weights))
         return rows
 
-    def _add(self, position: int, roles: Mapping[View, Site]) -> None:
+    def _add(self, position: int, roles: Mapping[View, ModuleSite]) -> None:
         parameter = self.parameters[position].detach()
         kinds = {(_use_kind(site, view), view.groups, view.parts) for view, site in roles.items()}
         if len(kinds) != 1:  # no use that is known, or several different ones
@@ -121,7 +121,7 @@ class Structure:
             self.views.append(view)
             self.owners.append(position)
 
-    def _pair_up(self, sites: Sequence[Site], groups: Sequence[int]) -> dict[View, View]:
+    def _pair_up(self, sites: Sequence[ModuleSite], groups: Sequence[int]) -> dict[View, View]:
         """A weight takes its bias along if neither is ever used without the other.
 
         Those of different parameter groups stay apart, so that each can have its own learning rate.
@@ -137,7 +137,7 @@ class Structure:
                     partners[weight] = bias
         return partners
 
-    def _add_layer(self, site: Site, members: Sequence[View]) -> None:
+    def _add_layer(self, site: ModuleSite, members: Sequence[View]) -> None:
         first, *biases = (self._pieces[view] for view in members)
         pieces = (first, *(bias.reshape(*first.shape[:-2], 1, first.shape[-1]) for bias in biases))
         name = " + ".join(map(self._name, members))
@@ -149,10 +149,10 @@ class Structure:
         return name if view.parts == 1 else f"{name}[{'qkv'[view.part]}]"
 
 
-def free_scale_site(parameter: Tensor) -> Site:
+def free_scale_site(parameter: Tensor) -> ModuleSite:
     """A free log-std acts as a bias does: each example adds its own gradient to it."""
-    return Site("shift", None, View(id(parameter)))
+    return ModuleSite("shift", None, View(id(parameter)))
 
 
-def _use_kind(site: Site, view: View) -> str:
+def _use_kind(site: ModuleSite, view: View) -> str:
     return site.kind if view == site.weight else "shift"
