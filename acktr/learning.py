@@ -154,9 +154,10 @@ class Learning:
         place = f", {settings.workers} workers" if settings.workers > 1 else ""
         on_gpu = settings.device == "gpu" if self._ray_address or place else "GPU" in run.policy.device
         place += ", on the GPU" if on_gpu else ""
+        preset = f"preset {run.origin.preset}, " if run.origin.preset else ""
         say(
             f"Training {run.origin.env or 'the environment'}{start} to {stint.end:,} steps: "
-            f"seed {settings.seed}, {settings.num_envs} environments, back end {backend}{place}."
+            f"{preset}seed {settings.seed}, {settings.num_envs} environments, back end {backend}{place}."
         )
 
         def bound_under(budget: int) -> float:

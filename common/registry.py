@@ -9,6 +9,7 @@ import io
 import json
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -24,6 +25,9 @@ _LOOKS_LIKE_ATARI = re.compile(r"^ALE/|NoFrameskip|Deterministic|^(Pong|Breakout
 def find(name: str) -> Any:
     """The spec of `id` or `module:id`, where importing the module registers it; or else the factory."""
     module, _, env_id = name.rpartition(":")
+    if (file := module or env_id).endswith(".py") and Path(file).is_file():
+        meant = f"{'.'.join(Path(file).with_suffix('').parts)}:{env_id if module else 'make_env'}"
+        raise InputError(f"Name the module and what makes the environment, without .py, as in {meant}.")
     has_gym = importlib.util.find_spec("gym")
     if module == "gym" and not has_gym:
         raise missing_extra(name, "gym")
@@ -53,7 +57,11 @@ def find(name: str) -> Any:
         known = [*usable, *(set(_gym_registry()) - set(shipped))]
         hint = f" Did you mean {newest}?" if newest else suggestion(env_id, known)
         verdict = "Retired" if env_id in gym.registry else "Unknown"
-        raise InputError(f"{verdict} environment {env_id}.{hint or ' For one of your own, write module:id.'}")
+        if module not in ("", "gym") and not newest:
+            hint = suggestion(env_id, [*dir(imports.load_module(module)), *known])
+            raise InputError(f"{module} has no class or function {env_id}, and registers no such id.{hint}")
+        hint = hint or " For one of your own, write module:function or module:id."
+        raise InputError(f"{verdict} environment {env_id}.{hint}")
     spec = usable[env_id]
     if str(spec.entry_point).startswith("gymnasium.envs.mujoco") and not importlib.util.find_spec("mujoco"):
         raise missing_extra(env_id, "mujoco")

@@ -1,11 +1,15 @@
 """Losing its reader does a run no harm."""
 
+import math
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from acktr.runs.display import Display
+from acktr.runs.metrics import Metrics
 
 SHOW = """
 import sys
@@ -44,3 +48,15 @@ def test_a_result_that_cannot_be_stored_is_an_error():
         result = subprocess.run([sys.executable, "-c", code], stdout=full, stderr=subprocess.PIPE, text=True)
     assert result.returncode == 1
     assert result.stderr.endswith("No space left on device: 'the printed output'\n")
+
+
+def test_the_line_shows_the_latest_evaluation_and_a_small_kl(capsys):
+    first = Metrics(*[1] * len(Metrics._fields))._replace(eval_return=12.5)
+    with Display(10) as display:
+        display.report(first, [])
+        display.report(first._replace(eval_return=math.nan, kl=4e-5, total_timesteps=2, time=2), [])
+    assert (
+        capsys.readouterr()
+        .out.splitlines()[-1]
+        .startswith("step 2  return 1.0  eval 12.5  1 steps/s  KL 4e-05")
+    )

@@ -211,3 +211,18 @@ def test_workers_are_chosen_for_a_slow_simulator_where_that_is_allowed(
     monkeypatch.setattr("acktr.common.processes.usable_cores", lambda: cores)
     assert Task(env).choose_backend("auto", count) == chosen
     assert Task(env).choose_backend("serial", count) == "serial"
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("corner_shop:shop", "corner_shop has no class or function shop, .* Did you mean Shop"),
+        ("corner_shop.py", "without .py, as in corner_shop:make_env"),
+        ("./corner_shop.py:Shop", "without .py, as in corner_shop:Shop"),
+    ],
+)
+def test_a_misnamed_environment_of_the_users_gets_the_right_name(name, advice, tmp_path, monkeypatch):
+    (tmp_path / "corner_shop.py").write_text("class Shop: ...")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=advice):
+        Task(name)

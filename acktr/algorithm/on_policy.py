@@ -27,18 +27,19 @@ class OnPolicyLearner:
     def update(self, rollout: Rollout, plan: UpdatePlan) -> UpdateReport:
         """One update on N transitions. Rewards, values, returns and advantages are [N]."""
         actor, critic, settings, gamma = self.actor, self.critic, self.settings, plan.gamma
-        rewards, earned = self.scale_rewards(rollout, gamma)
+        rewards, unscaled_rewards = self.scale_rewards(rollout, gamma)
 
         # The critic's targets are λ-returns: Rₜ = V(sₜ) + Aₜ.
         values = critic.values(rollout)
-        reach = critic_lambda(settings, gamma)
-        returns = values.now + estimate_advantages(rollout, rewards, values, gamma, reach)
+        target_lambda = critic_lambda(settings, gamma)
+        returns = values.now + estimate_advantages(rollout, rewards, values, gamma, target_lambda)
         batch = Transitions.of(rollout, returns, settings)
 
         # While this block runs, the critic takes Gauss-Newton steps on ½ mean((V − R)²).
         with critic.fitting(batch, plan.new_statistics) as fit:
-            if plan.new_statistics:
-                actor.update_statistics(batch)  # the Fisher of each layer is F ≈ A ⊗ G
+            if plan.new_statistics:  # some presets renew the curvature only now and then
+                # A layer's Fisher is F ≈ E[aaᵀ] ⊗ E[ggᵀ], with its inputs a and its outputs' gradients g.
+                actor.update_statistics(batch)
             if settings.critic_first:
                 values = critic.fitted_values(rollout)  # waits, so that a better critic judges the actions
 
@@ -51,14 +52,16 @@ class OnPolicyLearner:
             max_kl = plan.max_kl * kl_share(settings, variance, plan.usual_variance)
 
             # θ ← θ − η F⁻¹∇L, where L = −mean(A log π) and η = min(rate, √(2 max_kl / ∇Lᵀ F⁻¹ ∇L)).
+            # `Descent` in curvature/descent.py has these formulas.
             gradient = actor.gradient(batch, rollout.activations)
             step = actor.descend(batch, gradient, max_kl, plan.learning_rate)
 
-        if not step.skip:
+        if not step.skip:  # an action with no bounds gets a larger unit if its best value lies far away
             actor.widen_unbounded_actions(rollout, advantages)
-        return UpdateReport.of(rollout, step, fit.result(), variance, returns, earned)
+        return UpdateReport.of(rollout, step, fit.result(), variance, returns, unscaled_rewards)
 
     def build(self, rollout: Rollout) -> None:
+        """Creates the optimizers' variables without learning, so that a checkpoint can fill them."""
         batch = Transitions.of(rollout, np.zeros_like(rollout.values), self.settings)
         self.actor.build(batch)
         self.critic.build(batch)

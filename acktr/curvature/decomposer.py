@@ -15,7 +15,7 @@ from acktr.arrays import Tensor
 from acktr.curvature.factors import Decomposition
 from acktr.errors import CurvatureWarning, TrainingError
 from acktr.runtime.team import Team
-from acktr.runtime.threads import Background, one_blas_thread
+from acktr.runtime.threads import Background
 
 _LARGE_BYTES = 2**22
 _Snapshots = Sequence[Sequence[np.ndarray]]  # one for each decomposition
@@ -75,8 +75,7 @@ class Decomposer:
     def _compute(self, snapshots: _Snapshots) -> _Computed:
         computed: _Computed = {}
         for index, decomposition in self._own.items():
-            with one_blas_thread:
-                results = decomposition.attempt(*snapshots[index])
+            results = decomposition.attempt(*snapshots[index])
             computed[index] = [None] * len(decomposition.results) if results is None else results
         return computed
 

@@ -10,6 +10,7 @@ from acktr import arrays
 from acktr.arrays import DType, Tensor, Variable
 from acktr.curvature.state import State, by_path
 from acktr.kfac_utils import MovingAverage, gmatmul, sum_of_products
+from acktr.runtime.threads import one_blas_thread
 
 
 class Decomposition(abc.ABC):
@@ -33,7 +34,7 @@ class Decomposition(abc.ABC):
     def attempt(self, *snapshot: np.ndarray) -> list[np.ndarray] | None:
         """`compute`, and if that fails once more in double precision. None if both do."""
         for precision in (snapshot[0].dtype, np.float64):
-            with contextlib.suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
+            with contextlib.suppress(np.linalg.LinAlgError), np.errstate(all="ignore"), one_blas_thread:
                 computed = self.compute(*(array.astype(precision, copy=False) for array in snapshot))
                 results = [result.astype(snapshot[0].dtype, copy=False) for result in computed]
                 if all(np.isfinite(result).all() for result in results):

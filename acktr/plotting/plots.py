@@ -22,7 +22,7 @@ _DIAGNOSTICS = {
     "kl": "KL per update",
     "entropy": "Policy entropy",
     "explained": "Explained variance",
-    "scale": "Clip scale",
+    "scale": "The step's scale",
 }
 _AXES = {"steps": "Environment steps", "time": "Training time (s)", "updates": "Logged updates"}
 PALETTE = [*colormaps["tab10"](range(10)), *colormaps["tab20b"](range(20))]
@@ -108,7 +108,9 @@ def diagnostics_figure(groups: Sequence[Group]) -> Figure | None:
         counts = [max(len(_curves(group, name, axis)) for name in _DIAGNOSTICS) for group, _ in members]
         entries = [(group.label, n, color) for (group, color), n in zip(members, counts, strict=True) if n]
         _add_legend(section, entries, loc="outside lower center", ncols=shape[1])
-    _add_caption(figure, groups, [f"Long logs are averaged down to {_MAX_DIAGNOSTIC_POINTS} points."])
+    lengths = [len(c.x) for g in groups for run in g.runs for n, c in run.curves.items() if n in _DIAGNOSTICS]
+    note = f"Long logs are averaged down to {_MAX_DIAGNOSTIC_POINTS} points."
+    _add_caption(figure, groups, [note] if max(lengths) > _MAX_DIAGNOSTIC_POINTS else [])
     return figure
 
 

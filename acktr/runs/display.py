@@ -60,6 +60,7 @@ class Display:
         self._total = total_steps
         self._recent: deque[Metrics] = deque(maxlen=_RATE_WINDOW)
         self._last_line, self._unprinted = -math.inf, ""
+        self._evaluation = math.nan  # the latest
         self._bar = progress_bar()
         self._task = self._bar.add_task("starting", total=total_steps)
 
@@ -75,6 +76,8 @@ class Display:
 
     def report(self, metrics: Metrics, episodes: Sequence[Episode]) -> None:
         self._recent.append(metrics)
+        if not math.isnan(metrics.eval_return):
+            self._evaluation = metrics.eval_return
         self._unprinted = self._line(metrics)
         if not self._bar.disable:
             self._bar.update(self._task, completed=metrics.total_timesteps, description=self._unprinted)
@@ -93,4 +96,6 @@ class Display:
             per_second = (now.total_timesteps - first.total_timesteps) / (now.time - first.time)
             seconds = max(self._total - now.total_timesteps, 0) / per_second
             rate, left = f"{per_second:,.0f}", str(datetime.timedelta(seconds=round(seconds)))
-        return f"step {now.total_timesteps:,}  return {score}  {rate} steps/s  KL {now.kl:.4f}  left {left}"
+        if not math.isnan(self._evaluation):
+            score += f"  eval {self._evaluation:,.1f}"
+        return f"step {now.total_timesteps:,}  return {score}  {rate} steps/s  KL {now.kl:.2g}  left {left}"

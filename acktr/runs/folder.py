@@ -224,7 +224,7 @@ def remedy_for(setting: str) -> str:
     return {
         "env": "To go on with another environment, use --env.",
         "network": "To replace a network function, use --network.",
-    }.get(setting, "To change that, start a new run with --init-from.")
+    }.get(setting, "To change that, start a new run with: acktr train ENV --init-from RUN")
 
 
 def versions() -> dict[str, str]:
