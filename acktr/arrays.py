@@ -13,6 +13,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+import numpy as np
+
 Tensor: TypeAlias = Any
 Variable: TypeAlias = Any  # a tensor that can be assigned
 Vector: TypeAlias = Any  # shaped like a variable: a tensor, or in a sparse one only some of its rows
@@ -127,6 +129,9 @@ class Arrays(Protocol):
     def when(self, condition: Tensor, action: Callable[[], None]) -> None: ...
     def while_loop(self, goes_on: Callable[[T], Tensor], step: Callable[[T], T], start: T) -> T:
         """Replaces the record `start` with `step` of it, for as long as it `goes_on`."""
+
+    def host_eigh(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Acts as NumPy's `eigh` does: on any thread, without the GIL, and with its error."""
 
     def on_host(
         self, function: Callable[..., Any], arguments: Sequence[Any], like: Any = (), turns: object = None

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from acktr.algorithm.interface import UpdatePlan, UpdateReport
 from acktr.common.episodes import Episode
@@ -17,7 +18,6 @@ from acktr.errors import TrainingError
 from acktr.runs.metrics import Metrics, Progress
 from acktr.runs.signals import Signals
 from acktr.runs.state import RunState
-from acktr.runtime.threads import one_blas_thread
 
 _MAX_SKIPS_IN_A_ROW = 10
 
@@ -35,7 +35,7 @@ def train(
     settings = dataclasses.replace(run.settings, steps=progress.budget)  # where the schedules run out
     started, goes_on = time.perf_counter() - progress.seconds, True
     # NumPy's products are too small to gain from threads, which would only fight the environments' own.
-    with one_blas_thread:
+    with threadpool_limits(1, "blas"):
         while goes_on and progress.steps < end:
             run.stopwatch.lap("other")
             plan = plan_update(settings, progress, len(run.policy.actions.low))

@@ -125,6 +125,8 @@ class NumpyArrays:
             start = step(start)
         return start
 
+    host_eigh = eigh
+
     def on_host(self, function, arguments, like=(), turns=None):
         return function(*arguments)
 

@@ -2,20 +2,14 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
-from kfac_helpers import classifier
-from threadpoolctl import threadpool_info, threadpool_limits
 
-from acktr import KfacOptimizer
 from acktr.bench import local
 from acktr.bench.plan import Run
 from acktr.cli import main
 from acktr.common import cores
-from acktr.runtime.threads import one_blas_thread
 
 V1 = "cgroup cgroup rw,cpu,cpuacct"
 V2 = "cgroup2 cgroup2 rw"
@@ -94,21 +88,3 @@ def test_a_suites_jobs_share_the_usable_cores(stated, jobs, expected, tmp_path, 
     for seed in range(host.width):
         host.carry_out(Run("CartPole-v1", "a2c", {}, 1, seed), print)
     assert shares == expected
-
-
-def blas_threads():
-    return {pool["num_threads"] for pool in threadpool_info() if "numpy" in pool["filepath"]}
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="NumPy's wheels for other systems may not have OpenBLAS")
-def test_a_decomposition_has_one_blas_thread_and_the_user_keeps_theirs(monkeypatch):
-    seen, eigh = set(), np.linalg.eigh
-    monkeypatch.setattr(np.linalg, "eigh", lambda matrix: seen.update(blas_threads()) or eigh(matrix))
-    loss_fn, variables, batch = classifier()
-    with threadpool_limits(2, "blas"):
-        KfacOptimizer(loss_fn, variables).step(*batch)
-        assert (seen, blas_threads()) == ({1}, {2})
-        with one_blas_thread:
-            KfacOptimizer(loss_fn, variables).step(*batch)
-            assert blas_threads() == {1}
-        assert blas_threads() == {2}

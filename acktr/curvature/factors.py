@@ -10,7 +10,6 @@ from acktr import arrays
 from acktr.arrays import DType, Tensor, Variable
 from acktr.curvature.state import State, by_path
 from acktr.kfac_utils import MovingAverage, gmatmul, sum_of_products
-from acktr.runtime.threads import one_blas_thread
 
 
 class Decomposition(abc.ABC):
@@ -34,7 +33,7 @@ class Decomposition(abc.ABC):
     def attempt(self, *snapshot: np.ndarray) -> list[np.ndarray] | None:
         """`compute`, and if that fails once more in double precision. None if both do."""
         for precision in (snapshot[0].dtype, np.float64):
-            with contextlib.suppress(np.linalg.LinAlgError), np.errstate(all="ignore"), one_blas_thread:
+            with contextlib.suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
                 computed = self.compute(*(array.astype(precision, copy=False) for array in snapshot))
                 results = [result.astype(snapshot[0].dtype, copy=False) for result in computed]
                 if all(np.isfinite(result).all() for result in results):
@@ -54,12 +53,6 @@ class Decomposition(abc.ABC):
     def install(self, values: Sequence[Tensor]) -> None:
         for variable, value in zip(self.results, values, strict=True):
             arrays.of(variable).assign(variable, value)
-
-
-def eigh(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Eigenvalues, clamped at zero, and eigenvectors. NumPy frees the GIL meanwhile."""
-    values, vectors = np.linalg.eigh(matrix)
-    return np.maximum(values, 0), vectors
 
 
 class Factor(Decomposition):
@@ -100,7 +93,8 @@ class Factor(Decomposition):
         return [self.average.value()]
 
     def compute(self, *snapshot: np.ndarray) -> Sequence[np.ndarray]:
-        return eigh(snapshot[0])
+        values, vectors = self._xp.host_eigh(snapshot[0])
+        return np.maximum(values, 0), vectors  # rounding can leave an eigenvalue below zero
 
     def state(self) -> State:
         return by_path(average=self.average.state(), results=self.results)

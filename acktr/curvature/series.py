@@ -16,7 +16,7 @@ import numpy as np
 from acktr import arrays
 from acktr.arrays import DType, Tensor
 from acktr.curvature.blocks import Block, BlockOptions
-from acktr.curvature.factors import Decomposition, eigh
+from acktr.curvature.factors import Decomposition
 from acktr.curvature.layers import Activity, Layer
 from acktr.curvature.state import State, by_path
 from acktr.errors import InputError
@@ -61,7 +61,7 @@ class _Side(Decomposition):
 
     def compute(self, *snapshot: np.ndarray) -> Sequence[np.ndarray]:
         damped, lagged = (matrix.astype(np.float64) for matrix in snapshot)
-        values, basis = eigh(damped)
+        values, basis = np.linalg.eigh(damped)
         roots = np.sqrt(np.maximum(values, 1e-20))
         root, inverse_root = (basis * roots) @ basis.T, (basis / roots) @ basis.T
         correlation = inverse_root @ lagged @ inverse_root

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 _TF32_DROPPED_BITS = 13  # of a float32's 23
@@ -132,6 +133,9 @@ class TensorFlowArrays:
     def while_loop(self, goes_on: Callable[[Any], tf.Tensor], step: Callable[[Any], Any], start: Any) -> Any:
         [last] = tf.while_loop(goes_on, lambda record: [step(record)], [start])
         return last
+
+    def host_eigh(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.linalg.eigh(matrix)  # three times as fast as TensorFlow's
 
     def on_host(
         self, function: Callable[..., Any], arguments: Sequence[Any], like: Any = (), turns: object = None

@@ -1,14 +1,11 @@
-"""Work on another thread, and the threads of NumPy's linear algebra."""
+"""Work on another thread."""
 
-import functools
 import queue
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
-
-from threadpoolctl import ThreadpoolController
 
 _Result = TypeVar("_Result")
 
@@ -46,34 +43,3 @@ def _run(job: tuple[Callable[[], Any], Future[Any]] | None) -> bool:
     except BaseException as error:  # such as an environment's `sys.exit`
         future.set_exception(error)
     return True
-
-
-class _OneBlasThread:
-    """Within it, NumPy's OpenBLAS uses one thread. Its own spin as they wait, so beside a framework's threads
-    they can make a small decomposition a hundred times slower.
-
-    The limit is the whole process's, so it lasts from the first thread that enters until the last one leaves.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._users = threading.Lock(), 0
-
-    @functools.cached_property
-    def _pools(self) -> ThreadpoolController:
-        """A build on OpenMP would share its limit with the framework."""
-        return ThreadpoolController().select(internal_api="openblas").select(threading_layer="pthreads")
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._limit = self._pools.limit(limits=1)
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._limit.restore_original_limits()
-
-
-one_blas_thread = _OneBlasThread()

@@ -193,6 +193,14 @@ class TorchArrays:
             start = step(start)
         return start
 
+    def host_eigh(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """NumPy's threads would fight PyTorch's for the cores, which can make it a hundred times slower."""
+        try:
+            values, vectors = torch.linalg.eigh(torch.from_numpy(matrix))
+        except torch.linalg.LinAlgError as error:
+            raise np.linalg.LinAlgError(str(error)) from error
+        return values.numpy(), vectors.numpy()
+
     def on_host(
         self, function: Callable[..., Any], arguments: Sequence[Any], like: Any = (), turns: object = None
     ) -> Any:

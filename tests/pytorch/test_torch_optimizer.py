@@ -144,6 +144,18 @@ def test_the_speed_of_the_background_thread_changes_nothing(monkeypatch):
     assert not torch.equal(weights(trained(8)[0]), quick)
 
 
+def test_a_decomposition_that_fails_is_tried_in_double_precision(monkeypatch):
+    usual, eigh = weights(trained()[0]), torch.linalg.eigh
+
+    def only_in_double(matrix):
+        if matrix.dtype != torch.float64:
+            raise torch.linalg.LinAlgError("The algorithm failed to converge.")
+        return eigh(matrix)
+
+    monkeypatch.setattr(torch.linalg, "eigh", only_in_double)
+    torch.testing.assert_close(weights(trained()[0]), usual, rtol=1e-3, atol=1e-4)
+
+
 def test_the_users_random_stream_and_gradients_are_left_alone():
     model, (x, _) = mlp(), batch()
     optimizer, state = KFAC(model), torch.get_rng_state()
