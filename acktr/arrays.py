@@ -13,6 +13,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+import numpy as np
+
 Tensor: TypeAlias = Any
 Variable: TypeAlias = Any  # a tensor that can be assigned
 Vector: TypeAlias = Any  # shaped like a variable: a tensor, or in a sparse one only some of its rows
@@ -128,6 +130,9 @@ class Arrays(Protocol):
     def while_loop(self, goes_on: Callable[[T], Tensor], step: Callable[[T], T], start: T) -> T:
         """Replaces the record `start` with `step` of it, for as long as it `goes_on`."""
 
+    def host_eigh(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Acts as NumPy's `eigh` does: on any thread, without the GIL, and with its error."""
+
     def on_host(
         self, function: Callable[..., Any], arguments: Sequence[Any], like: Any = (), turns: object = None
     ) -> Any:
@@ -144,12 +149,17 @@ _REGISTERED: dict[str, Arrays] = {}
 def register(package: str, namespace: Arrays) -> None:
     """Supplies the operations for the tensors whose dtypes come from that package."""
     _REGISTERED[package] = namespace
+    _for_dtypes.cache_clear()
 
 
 def of(tensor_or_dtype: Any) -> Arrays:
     """The operations of the value's framework. That is TensorFlow, unless another is registered for it."""
-    dtype = getattr(tensor_or_dtype, "dtype", tensor_or_dtype)
-    return _REGISTERED.get(type(dtype).__module__.partition(".")[0]) or _tensorflow()
+    return _for_dtypes(type(getattr(tensor_or_dtype, "dtype", tensor_or_dtype)))
+
+
+@functools.cache
+def _for_dtypes(kind: type) -> Arrays:
+    return _REGISTERED.get(kind.__module__.partition(".")[0]) or _tensorflow()
 
 
 @functools.cache

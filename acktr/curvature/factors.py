@@ -55,12 +55,6 @@ class Decomposition(abc.ABC):
             arrays.of(variable).assign(variable, value)
 
 
-def eigh(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Eigenvalues, clamped at zero, and eigenvectors. NumPy frees the GIL meanwhile."""
-    values, vectors = np.linalg.eigh(matrix)
-    return np.maximum(values, 0), vectors
-
-
 class Factor(Decomposition):
     """A moving average of r rᵀ, such as A or G, and its decomposition Q diag(e) Qᵀ.
 
@@ -84,13 +78,13 @@ class Factor(Decomposition):
 
     def eigenvalues(self) -> Tensor:
         """e."""
-        return self.average.value() if self.diagonal else self._xp.read(self.results[0])
+        return self.average.value() if self.diagonal else self._result(0)
 
     def rotate(self, tensor: Tensor, axis: int, back: bool = False) -> Tensor:
         """Takes one axis of the tensor into the eigenbasis, with Qᵀ, or back, with Q."""
         if self.diagonal:
             return tensor
-        return gmatmul(self._xp.read(self.results[1]), tensor, axis, transpose=not back)
+        return gmatmul(self._result(1), tensor, axis, transpose=not back)
 
     def averages(self) -> list[MovingAverage]:
         return [self.average]
@@ -99,10 +93,15 @@ class Factor(Decomposition):
         return [self.average.value()]
 
     def compute(self, *snapshot: np.ndarray) -> Sequence[np.ndarray]:
-        return eigh(snapshot[0])
+        values, vectors = self._xp.host_eigh(snapshot[0])
+        return np.maximum(values, 0), vectors  # rounding can leave an eigenvalue below zero
 
     def state(self) -> State:
         return by_path(average=self.average.state(), results=self.results)
+
+    def _result(self, index: int) -> Tensor:
+        """It is used at once, so it needs no copy of its own."""
+        return self._xp.cast(self.results[index], self.results[index].dtype)
 
     def __str__(self) -> str:
         shape = f"diag({self.size})" if self.diagonal else f"{self.size}×{self.size}"
