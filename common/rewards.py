@@ -11,9 +11,9 @@ from acktr.common.normalizers import RunningMoments
 from acktr.runtime.team import ALONE, Team
 
 _LARGEST_VALUE = 10  # the mean return in units of the scale. A critic takes long to get further from zero.
-_PROGRESS_MEMORY = (
-    20  # horizons of 1/(1 − γ) transitions. A shorter one would cancel a reward that comes late.
-)
+_FAMILIAR_VALUE = -3  # what a state's value tends to, until there is a signal. A new state's is near zero.
+# In horizons of 1/(1 − γ) transitions. A shorter one would cancel a reward that comes late.
+_PROGRESS_MEMORY = 20
 
 
 class Lifetimes(NamedTuple):
@@ -81,6 +81,11 @@ class RewardUnits:
         return rewards - np.where(terminal, c, (1 - gamma) * c)
 
     @property
+    def has_signal(self) -> bool:
+        """Whether anything has told actions apart yet: a reward that differs, or the length of an episode."""
+        return bool(self.returns.variance or self.returns.mean) or self.lifetimes.vary
+
+    @property
     def scale(self) -> float:
         """The deviation of the return. Until a reward differs from the offset, any scale will do."""
         return max(np.sqrt(self.returns.variance), abs(self.returns.mean) / _LARGEST_VALUE) or 1.0
@@ -118,4 +123,8 @@ class RewardNormalizer:
             total, count = team.join(np.array([units.earned(rewards[valid]).sum(), valid.sum()]), np.add)
             weight = -np.expm1(-count * (1 - gamma) / _PROGRESS_MEMORY)
             units.progress += float(weight * (total / count - units.progress))
+        if not units.has_signal:
+            # Any constant is then the same task. A cost lowers the values of the states that are visited,
+            # so new states look better, and the policy explores.
+            return ((1 - gamma) * _FAMILIAR_VALUE * valid).astype(np.float32)
         return (units.centred(rewards, terminal, gamma) * valid / units.scale).astype(np.float32)
