@@ -103,6 +103,22 @@ def test_rare_large_rewards_stay_apart():
     assert first / second == pytest.approx(100 / 70)
 
 
+@pytest.mark.parametrize("constant", [-1.0, 0.0, 1e6])
+def test_a_constant_reward_is_a_small_cost_until_there_is_a_signal(constant):
+    rewards, never, always = np.full((32, 16), constant), np.zeros((32, 16), bool), np.ones((32, 16), bool)
+    normalize = RewardNormalizer(RewardUnits())
+    np.testing.assert_allclose(normalize(rewards, never, never, always, 0.99), -0.03, rtol=1e-6)
+    rewards[0, 0] += 1
+    assert normalize(rewards, never, never, always, 0.99)[0, 0] > 1
+
+
+def test_acrobots_distant_goal_is_found_on_every_seed():
+    for seed in range(5):
+        agent, rows = ACKTR("Acrobot-v1", seed=seed, steps=300_000), []
+        agent.learn(20_000, callback=rows.append)
+        assert rows[-1].eprewmean > -300  # it is −500 if the goal is never reached
+
+
 def test_the_centre_follows_the_rewards_until_lifetimes_vary():
     units, never, always = RewardUnits(), np.zeros((32, 16), bool), np.ones((32, 16), bool)
     normalize = RewardNormalizer(units)
