@@ -36,12 +36,8 @@ def cnn() -> tuple[nn.Module, list[int]]:
     """The ACKTR paper's network for Atari, on its rollout of 640 frames."""
     convolutions = nn.Conv2d(4, 32, 8, 4), nn.Conv2d(32, 64, 4, 2), nn.Conv2d(64, 32, 3)
     layers = [part for layer in convolutions for part in (layer, nn.ReLU())]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(1568, 512), nn.ReLU(), nn.Linear(512, 6)), [
-        640,
-        4,
-        84,
-        84,
-    ]
+    head = nn.Flatten(), nn.Linear(1568, 512), nn.ReLU(), nn.Linear(512, 6)
+    return nn.Sequential(*layers, *head), [640, 4, 84, 84]
 
 
 def stepping(optimizer: torch.optim.Optimizer, find_gradients: Callable[..., Any]) -> Step:
@@ -176,7 +172,7 @@ def seconds_per_step(step: Step, batches: list[tuple[Tensor, Tensor]], steps: in
 
 def compare(name: str, interval: int, device: str, rounds: int, only: list[str]) -> None:
     """They take turns, after a warm-up on small batches."""
-    problem, steps = {"mlp": (mlp, 200), "cnn": (cnn, 20)}[name]
+    problem, least_steps = {"mlp": (mlp, 200), "cnn": (cnn, 3)}[name]
     makers = [adam, acktr, subsampled, asdl, singd, curvlinops, nngeometry, backpack]
     contestants = {
         m.__name__: m(problem()[0].to(device), interval) for m in makers if m is adam or m.__name__ in only
@@ -192,8 +188,10 @@ def compare(name: str, interval: int, device: str, rounds: int, only: list[str])
             40 if each in OURS else interval,
             1 if each in OURS else interval,
         )
+    # A turn holds whole periods. acktr decomposes its largest factors once in 20 updates.
+    steps = {each: max(least_steps, 20 if each in OURS else interval) for each in contestants}
     times = [
-        {n: seconds_per_step(s, batches, steps, interval) for n, s in contestants.items()}
+        {n: seconds_per_step(s, batches, steps[n], interval) for n, s in contestants.items()}
         for _ in range(rounds)
     ]
     print(f"{name}, with new curvature once in {interval} steps")

@@ -35,10 +35,8 @@ class Agent:
 
     def update(self, observations: Tensor, actions: Tensor, advantages: Tensor, returns: Tensor) -> None:
         # The natural policy gradient, scaled until its measured KL meets the bound.
-        policy, advantages = (
-            self.policy(observations),
-            (advantages - advantages.mean()) / (advantages.std() + 1e-8),
-        )
+        policy = self.policy(observations)
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
         self.actor_kfac.zero_grad()
         self.actor_kfac.update_statistics(policy)
         (-(advantages * policy.log_prob(actions)).mean()).backward()

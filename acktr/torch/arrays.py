@@ -54,7 +54,7 @@ class TorchArrays:
     boolean, int64, float64 = torch.bool, torch.int64, torch.float64
 
     zeros_like, ones_like = staticmethod(torch.zeros_like), staticmethod(torch.ones_like)
-    reshape, einsum = staticmethod(torch.reshape), staticmethod(torch.einsum)
+    einsum = staticmethod(torch.einsum)
     square, sqrt, exp = staticmethod(torch.square), staticmethod(torch.sqrt), staticmethod(torch.exp)
     log, sign, round = staticmethod(torch.log), staticmethod(torch.sign), staticmethod(torch.round)
     isfinite, where = staticmethod(torch.isfinite), staticmethod(torch.where)
@@ -82,6 +82,9 @@ class TorchArrays:
 
     def itemsize(self, dtype: torch.dtype) -> int:
         return dtype.itemsize
+
+    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        return tensor if tensor.shape == tuple(shape) else tensor.reshape(shape)
 
     def transpose(self, tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
         return tensor.permute(order or [*reversed(range(tensor.ndim))])

@@ -201,7 +201,8 @@ class KFAC(torch.optim.Optimizer):
         if looks_ahead and closure:
             like = self._parameters[0].new_zeros((), dtype=engine.parameters.dtype)
             lookahead = Lookahead(closure, self._model, like, self._replicas)
-        with computing_on(self._device()):
+        # Inference mode makes each small op cheaper, but the user's closure might keep a tensor of it.
+        with torch.inference_mode(lookahead is None), computing_on(self._device()):
             self._descend(engine, lookahead)
         self._collector.release()
         return loss

@@ -156,6 +156,16 @@ def test_a_decomposition_that_fails_is_tried_in_double_precision(monkeypatch):
     torch.testing.assert_close(weights(trained()[0]), usual, rtol=1e-3, atol=1e-4)
 
 
+def test_autograd_notices_that_a_step_has_changed_the_weights():
+    model, optimizer = trained()[:2]
+    x, y = batch()
+    stale = model(x).sum()
+    torch.nn.functional.cross_entropy(model(x), y).backward()
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
 def test_the_users_random_stream_and_gradients_are_left_alone():
     model, (x, _) = mlp(), batch()
     optimizer, state = KFAC(model), torch.get_rng_state()
