@@ -154,7 +154,8 @@ def register(package: str, namespace: Arrays) -> None:
 
 def of(tensor_or_dtype: Any) -> Arrays:
     """The operations of the value's framework. That is TensorFlow, unless another is registered for it."""
-    return _for_dtypes(type(getattr(tensor_or_dtype, "dtype", tensor_or_dtype)))
+    kind: type = type(getattr(tensor_or_dtype, "dtype", tensor_or_dtype))
+    return _for_dtypes(kind)
 
 
 @functools.cache
