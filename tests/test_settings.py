@@ -167,7 +167,6 @@ def test_a_zero_with_a_meaning_is_allowed():
         ({"max_kl": 0.1}, {"horizon_scale"}),
         ({"max_kl": 0.1, "usual_kl_share": 0.5}, {"horizon_scale", "usual_kl_share"}),
     ],
-    ids=str,
 )
 def test_a_chosen_value_turns_off_what_would_adapt_it(given, left_on):
     settings = resolve_preset("continuous", given)
