@@ -112,7 +112,8 @@ def test_running_moments_are_those_of_all_rows(seed, split):
 def test_rewards_are_centred_on_their_median_and_scaled_by_the_deviation_of_the_return():
     rewards, ended = np.array([[7.0], [5], [5], [9]]), np.array([[False], [True], [False], [False]])
     scaled = RewardNormalizer(RewardUnits())(rewards, ended, ended, np.ones((4, 1), bool), 0.5)
-    np.testing.assert_allclose(scaled[:, 0], np.array([0, -2, -2, 2]) / np.std([0, -2, -2, 1]), rtol=1e-6)
+    centre = 7 + (1 - np.exp(-4 / 40)) * (6.5 - 7)  # from the median towards the mean, over 20/(1 − γ) steps
+    np.testing.assert_allclose(scaled, (rewards - centre) / np.std([0, -2, -2, 1]), rtol=1e-6)
 
 
 def test_the_stopwatch_shares_out_all_the_time(monkeypatch):
