@@ -55,6 +55,12 @@ def test_the_horizon_grows_where_rewards_cancel_but_not_past_an_episode(mean, de
     assert 1 / (1 - gamma) == pytest.approx(horizon)
 
 
+@pytest.mark.parametrize(("steps", "horizon"), [(8e4, 100), (15e4, 250), (3e5, 1000), (1e7, 1000)])
+def test_a_short_run_is_held_to_a_short_horizon(steps, horizon):
+    gamma = discount(resolve_preset("continuous", {"steps": steps}), 0, 1, [])
+    assert 1 / (1 - gamma) == pytest.approx(horizon)
+
+
 @pytest.mark.parametrize(("given", "gamma", "reach"), [(0.99, 0.99, 5), (0.99, 0.999, 50), (1, 1, 5)])
 def test_the_critics_targets_reach_further_with_the_horizon(given, gamma, reach):
     assert 1 / (1 - critic_lambda(resolve_preset("continuous", {"gamma": given}), gamma)) == pytest.approx(

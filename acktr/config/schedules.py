@@ -17,6 +17,7 @@ _RATES: Mapping[str, Callable[[float], float]] = {  # of the share of the budget
     "double_middle_drop": lambda left: left if left >= 0.75 else 0.075 if left >= 0.25 else 0.125,
 }
 _LONGEST_HORIZON = 1000  # steps, which horizon_scale does not go beyond
+_FAR_SIGHTED_RUN = 300_000  # steps, from which a run may have that horizon
 _LONG_RUN = 1_000_000  # steps, from which max_kl_per_action holds as it is
 _MEMORY = 50  # updates, of the moving averages
 _LEAST_KL_SHARE = 0.002  # far below it, rounding would decide a measured KL
@@ -62,10 +63,12 @@ def discount(settings: Settings, mean: float, square: float, episode_lengths: It
     """From the rewards' mean and mean square. Where they mostly cancel, a short horizon would mislead.
 
     It does not outgrow the shortest episode: a robot that can fall would settle for a slow, safe gait.
+    A short run is held to a short horizon, since a long one takes many updates to learn.
     """
     deviation = math.sqrt(max(square - mean**2, 0))
     wanted = settings.horizon_scale * deviation / max(abs(mean), sys.float_info.min)
-    horizon = min(wanted, _LONGEST_HORIZON, *episode_lengths)
+    longest = _LONGEST_HORIZON * min(settings.steps / _FAR_SIGHTED_RUN, 1) ** 2
+    horizon = min(wanted, longest, *episode_lengths)
     return max(settings.gamma, 1 - 1 / horizon) if horizon else settings.gamma
 
 

@@ -139,7 +139,8 @@ class Settings:
         "Raise the discount where rewards mostly cancel, until the horizon 1/(1 - `gamma`) is this number "
         "times the rewards' standard deviation over their mean.",
         SettingGroup.OBJECTIVE,
-        details="It raises the horizon no further than 1,000 steps or the shortest recent episode.",
+        details="It raises the horizon no further than 1,000 steps or the shortest recent episode. "
+        "A run of under 300,000 steps is allowed less.",
         limits=Limits(least=0),
         zero_means="that `gamma` stays as it is",
         adapts="gamma",
