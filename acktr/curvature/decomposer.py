@@ -36,7 +36,7 @@ class Decomposer:
         self, decompositions: Sequence[Decomposition], own: Collection[Decomposition], team: Team
     ) -> None:
         self._own = {index: each for index, each in enumerate(decompositions) if each in own}
-        self._team, self._background = team, Background("acktr-decomposition")
+        self._team, self._background = team, Background("acktr-decomposition", awaited_at_exit=True)
         self._ahead: tuple[_Snapshots, Future[_Computed]] | None = None
         self.failure: Exception | None = None  # kept, since a graph passes on only its text
         self.seconds_waited = self.seconds_computed = 0.0  # in the caller's time

@@ -54,6 +54,33 @@ def test_tensorflow_is_never_loaded():
     assert run_python(script).strip() == "True []"
 
 
+def test_a_program_may_end_during_a_decomposition():
+    script = """
+        import sys, threading
+        sys.path.append(sys.path[1] + "/pytorch")
+        import torch
+        from torch_helpers import KFAC, batch, classify, mlp
+        from acktr.curvature.factors import Factor
+
+        compute, is_busy = Factor.compute, threading.Event()
+
+        def slowly(factor, *snapshot):
+            if threading.current_thread() is not threading.main_thread():
+                is_busy.set()
+                for _ in range(2000):
+                    torch.linalg.eigh(torch.eye(30))
+            return compute(factor, *snapshot)
+
+        Factor.compute = slowly
+        model = mlp()
+        optimizer = KFAC(model, decomposition_lag=1)
+        while not is_busy.wait(0.02):
+            classify(optimizer, model, *batch())
+        print("ended")
+    """
+    assert run_python(script).strip() == "ended"
+
+
 def test_the_namespace_has_every_operation():
     assert not [name for name in OPERATIONS if not hasattr(TorchArrays(), name)]
 
