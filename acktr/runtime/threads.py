@@ -3,12 +3,14 @@
 import atexit
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
+_SECONDS_AT_EXIT = 20  # so that a job that hangs cannot keep the process alive
 _awaited: weakref.WeakKeyDictionary[threading.Thread, queue.SimpleQueue[Any]] = weakref.WeakKeyDictionary()
 
 
@@ -38,10 +40,11 @@ class Background:
 @atexit.register
 def _await_jobs() -> None:
     """The threads stay alive, since a later exit handler may still give them work."""
+    deadline = time.monotonic() + _SECONDS_AT_EXIT
     for thread, jobs in list(_awaited.items()):
         last: Future[None] = Future()
         jobs.put((lambda: None, last))
-        while thread.is_alive() and not last.done():
+        while thread.is_alive() and not last.done() and time.monotonic() < deadline:
             thread.join(0.01)
 
 
