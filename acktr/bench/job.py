@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -12,14 +12,12 @@ import numpy as np
 from acktr.acting.evaluation import DEFAULT_MAX_STEPS, play_episodes
 from acktr.agent import ACKTR
 from acktr.bench import plan
-from acktr.bench.results import Result, curve_steps
+from acktr.bench.results import EVALUATION_EPISODES, RANDOM_EPISODES, Result, curve_steps, rounded
 from acktr.common.cores import usable_cores
 from acktr.common.task import Task
 from acktr.config.settings import ADJUSTABLE
 from acktr.runs.folder import RunFolder, versions
 from acktr.runs.state import RunState
-
-EVALUATION_EPISODES, RANDOM_EPISODES = 20, 10
 
 
 def folder_of(run: plan.Run, out: Path) -> RunFolder:
@@ -52,12 +50,12 @@ def carry_out(run: plan.Run, out: Path, report_steps: Callable[[int], None]) -> 
     Result(
         run,
         curve=[
-            None if np.isnan(score) else score for score in _rounded(log["eprewmean"].take(rows, mode="clip"))
+            None if np.isnan(score) else score for score in rounded(log["eprewmean"].take(rows, mode="clip"))
         ],
-        last_returns=_rounded([episode.score for episode in progress.episodes]),
-        evaluation=_rounded(agent.evaluate(EVALUATION_EPISODES, seed=run.seed, deterministic=deterministic)),
+        last_returns=rounded([episode.score for episode in progress.episodes]),
+        evaluation=rounded(agent.evaluate(EVALUATION_EPISODES, seed=run.seed, deterministic=deterministic)),
         deterministic=deterministic,
-        random_return=_rounded([random_return(task)])[0],
+        random_return=rounded([random_return(task)])[0],
         solved_at=task.solved_at,
         seconds=round(progress.seconds, 1),
         cores=usable_cores(),
@@ -76,7 +74,3 @@ def random_return(task: Task) -> float:
 
     start = functools.partial(task.open, "auto", RANDOM_EPISODES, np.random.SeedSequence(0))
     return statistics.fmean(play_episodes(start, act, RANDOM_EPISODES, task.time_limit or DEFAULT_MAX_STEPS))
-
-
-def _rounded(values: Sequence[float] | np.ndarray) -> list[float]:
-    return [float(f"{value:.5g}") for value in values]

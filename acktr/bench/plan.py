@@ -80,7 +80,7 @@ def plan(
     for name in _HOUSEKEEPING:
         if len(set(values.get(name, ()))) > 1:
             raise InputError(f"{name} changes no result, so it makes no ablation. Give one value.")
-    choices = {"steps": [suite.steps], **{name: [value] for name, value in suite.settings.items()}, **values}
+    choices = {**{name: [value] for name, value in suite.settings.items()}, **values}
     if "wrappers" in values:  # the suite's are part of its tasks
         own = [
             w
@@ -93,9 +93,8 @@ def plan(
         raise InputError(f"That makes {count:,} runs; the limit is {MAX_RUNS:,}.")
     runs = {}
     for seed, task, preset, *chosen in itertools.product(*axes):
-        overrides = json.loads(
-            json.dumps(checked_settings({"seed": seed, **dict(zip(choices, chosen, strict=True))}))
-        )
+        given = {"seed": seed, "steps": suite.budget(task), **dict(zip(choices, chosen, strict=True))}
+        overrides = json.loads(json.dumps(checked_settings(given)))
         run = Run(task, preset, overrides, overrides.pop("steps"), overrides.pop("seed"))
         runs[run.name] = run
     return list(runs.values())

@@ -18,6 +18,7 @@ from acktr.runtime.files import replacing
 
 RESULT_FORMAT = 1
 CURVE_POINTS = 100
+EVALUATION_EPISODES, RANDOM_EPISODES = 20, 10
 _MAX_BYTES = 2**20
 
 
@@ -73,6 +74,10 @@ class Result:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is damaged ({type(error).__name__}: {error}). Move it away.") from None
         raise InputError(f"{path} has format {version}, of a newer acktr. Upgrade to open it.")
+
+
+def rounded(values: Sequence[float] | np.ndarray) -> list[float]:
+    return [float(f"{value:.5g}") for value in values]
 
 
 def curve_steps(budget: int) -> np.ndarray:
