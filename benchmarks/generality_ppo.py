@@ -34,6 +34,7 @@ from acktr.bench.suites import SUITES
 from acktr.common import registry
 
 SUITE, NAME = SUITES["generality"], "sb3-ppo"
+_FUSED_ADAM = {"optimizer_kwargs": {"eps": 1e-5, "fused": True}}  # PPO's own Adam, computed faster
 
 
 def make(task: str, seed: int) -> Any:
@@ -80,7 +81,8 @@ class Uniform:
 
 
 def carry_out(run: Run) -> Result:
-    model, curve = PPO("MlpPolicy", make(run.task, run.seed), seed=run.seed), Curve(run.steps)
+    model = PPO("MlpPolicy", make(run.task, run.seed), policy_kwargs=_FUSED_ADAM, seed=run.seed)
+    curve = Curve(run.steps)
     started = time.perf_counter()
     model.learn(run.steps, curve)
     seconds = time.perf_counter() - started
@@ -112,6 +114,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # as each run of a suite has one core
+    torch.distributions.Distribution.set_default_validate_args(False)  # it only saves time
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.seeds):
         for task in arguments.tasks:
             run = Run(task, NAME, {}, SUITE.budget(task), seed)

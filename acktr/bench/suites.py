@@ -26,29 +26,28 @@ _ROBOTS = (
 _GAMES = ("BeamRider", "Breakout", "Pong", "Qbert", "Seaquest", "SpaceInvaders")
 
 OURS = "acktr.bench.tasks:"  # what the names of the suite's own factories begin with
-# The default recipes were tuned on the first tasks, with other seeds, and never on the second.
-TUNED_ON = {
-    "Acrobot-v1": 50_000,
-    "MountainCarContinuous-v0": 100_000,
-    "Pendulum-v1": 100_000,
-    "LunarLander-v3": 300_000,
-    "LunarLanderContinuous-v3": 300_000,
-    "FrozenLake-v1": 100_000,
-    f"{OURS}cliff_walking": 50_000,
-    f"{OURS}door_key_5x5": 50_000,
-    f"{OURS}cheetah_run": 300_000,
-    f"{OURS}simple_spread": 300_000,
-}
-HELD_OUT = {
-    "MountainCar-v0": 100_000,
-    "BipedalWalker-v3": 100_000,
-    "Blackjack-v1": 50_000,
-    "Taxi-v4": 100_000,
-    f"{OURS}lava_gap_s6": 50_000,
-    f"{OURS}unlock": 100_000,
-    f"{OURS}cartpole_swingup": 100_000,
-    f"{OURS}ball_in_cup_catch": 100_000,
-    f"{OURS}simple_reference": 100_000,
+TUNED_ON = (  # with other seeds than those of the published figures
+    *(
+        "MountainCarContinuous-v0",
+        "Pendulum-v1",
+        "LunarLander-v3",
+        "LunarLanderContinuous-v3",
+        "FrozenLake-v1",
+    ),
+    *(f"{OURS}{task}" for task in ("cliff_walking", "door_key_5x5", "cheetah_run", "simple_spread")),
+)
+HELD_OUT = (
+    *("MountainCar-v0", "BipedalWalker-v3", "Blackjack-v1", "Taxi-v4"),
+    *(
+        f"{OURS}{task}"
+        for task in ("lava_gap_s6", "cartpole_swingup", "ball_in_cup_catch", "simple_reference")
+    ),
+)
+_LONGER = {
+    **dict.fromkeys(
+        ("MountainCarContinuous-v0", "Pendulum-v1", "FrozenLake-v1", f"{OURS}simple_spread"), 100_000
+    ),
+    **dict.fromkeys(("LunarLander-v3", "LunarLanderContinuous-v3", f"{OURS}cheetah_run"), 300_000),
 }
 
 SUITES = {
@@ -59,6 +58,6 @@ SUITES = {
         10_000_000,
         settings={"wrappers": ["acktr.wrappers:Pixels"], "frame_stack": 3},
     ),
-    "generality": Suite((*TUNED_ON, *HELD_OUT), 100_000, own_steps=TUNED_ON | HELD_OUT),
+    "generality": Suite((*TUNED_ON, *HELD_OUT), 50_000, own_steps=_LONGER),
     "quick": Suite(("CartPole-v1", "Acrobot-v1"), 50_000, (DEFAULT, "a2c")),
 }

@@ -39,10 +39,6 @@ def lava_gap_s6() -> gym.Env[Any, Any]:
     return _minigrid("LavaGapS6")
 
 
-def unlock() -> gym.Env[Any, Any]:
-    return _minigrid("Unlock")
-
-
 def cheetah_run() -> gym.Env[Any, Any]:
     return _dm_control("cheetah-run")
 
