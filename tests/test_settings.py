@@ -109,6 +109,7 @@ def test_a_setting_has_a_whole_sentence_that_names_only_real_settings(name):
     assert [about.sentence for about in ABOUT.values()].count(sentence) == 1
     assert re.fullmatch(r"([A-Z`].*\.)?", ABOUT[name].details)
     others = {"paper_cnn", "cnn_small", "impala_cnn", "torch_rmsprop", "curvature_prop", "action_mask"}
+    others |= {"is_success", "success_rate"}
     assert set(re.findall(r"\b[a-z]+(?:_[a-z]+)+\b", meaning_of(name))) <= {*FIELDS, *others, "init_from"}
 
 
@@ -121,7 +122,7 @@ def test_every_flag_works_whether_the_help_shows_it_or_not(monkeypatch):
     seen = []
     monkeypatch.setattr(ACKTR, "learn", lambda self, *_, **__: seen.append(self.settings))
     arguments, wanted = [], resolve_preset("paper-mujoco", {"wrappers": ["TimeLimit(50)"]})
-    wanted = dataclasses.replace(wanted, env_kwargs={"g": 9})
+    wanted = dataclasses.replace(wanted, env_kwargs={"g": 9}, eval_every=9, eval_env_kwargs={"g": 9})
     for name, value in dataclasses.asdict(wanted).items():
         if isinstance(value, bool):
             arguments.append(flag_of(name if value else f"no_{name}"))
@@ -176,7 +177,7 @@ def test_a_chosen_value_turns_off_what_would_adapt_it(given, left_on):
 def test_the_scopes_are_those_that_stored_runs_rely_on():
     assert {
         *("steps", "backend", "workers", "device", "env_timeout", "checkpoint_seconds", "keep_checkpoints"),
-        *("log_interval", "eval_every", "eval_episodes"),
+        *("log_interval", "eval_every", "eval_episodes", "eval_env", "eval_env_kwargs", "info_keys"),
     } == ADJUSTABLE
     assert set(ARCHITECTURE) == {
         *(
@@ -218,7 +219,7 @@ def test_a_config_file_of_format_1_repeats_its_run(monkeypatch):
     seen, path = [], FORMAT_1 / "run/config.toml"
     monkeypatch.setattr(ACKTR, "learn", lambda self, *_, **__: seen.append(self.settings))
     assert "acktr_format" not in tomllib.loads(path.read_text())
-    assert read_config(path).keys() >= FIELDS.keys()
+    assert FIELDS.keys() - read_config(path).keys() == {"info_keys", "eval_env", "eval_env_kwargs"}
     assert main(["train", "--config", str(path)]) == 0
     assert seen == [ACKTR.load(FORMAT_1 / "run").settings]
 

@@ -76,5 +76,5 @@ def _value_in_words(value: Any) -> str:
     if isinstance(value, tuple | dict):
         return " ".join(map(str, value)) or "none"
     if isinstance(value, str):
-        return f"`{value}`"
+        return f"`{value}`" if value else "none"
     return f"{value:g}".replace("e+0", "e") if isinstance(value, float) or value % 10**6 == 0 else str(value)

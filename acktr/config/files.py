@@ -12,6 +12,7 @@ from acktr.errors import InputError
 FORMAT_VERSION, FORMAT_KEY = 2, "acktr_format"  # of a run's checkpoints and its config.toml
 MAX_CONFIG_BYTES = 2**20
 SINCE_FORMAT_1 = {"clip_observations": True, "max_image_features": 0}  # with the values that it had in effect
+_MAY_BE_MISSING = {"info_keys", "eval_env", "eval_env_kwargs"}  # earlier runs lack them, and had the defaults
 
 
 def upgraded(stored: Mapping[str, Any], version: int) -> dict[str, Any]:
@@ -23,7 +24,7 @@ def upgraded(stored: Mapping[str, Any], version: int) -> dict[str, Any]:
 
 def is_complete(values: Mapping[str, Any]) -> bool:
     """Whether they list every setting, as a run's own do, and not only those that someone chose."""
-    return values.keys() >= FIELDS.keys()
+    return values.keys() >= FIELDS.keys() - _MAY_BE_MISSING
 
 
 def read_config(path: Path) -> dict[str, Any]:

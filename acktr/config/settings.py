@@ -712,6 +712,15 @@ class Settings:
         limits=Limits(least=1),
         scope=Scope.ADJUSTABLE,
     )
+    info_keys: tuple[str, ...] = setting(
+        (),
+        "Log these numbers from the environment's `info`.",
+        SettingGroup.RUN,
+        details="An episode counts with the last value that it gave. `is_success` is logged unasked, as "
+        "`success_rate`.",
+        scope=Scope.ADJUSTABLE,
+        is_common=True,
+    )
     eval_every: int = setting(
         0,
         "Score the policy on fresh episodes once in this many steps.",
@@ -727,6 +736,23 @@ class Settings:
         "Play this many episodes in each evaluation during training.",
         SettingGroup.RUN,
         limits=Limits(least=1, most=1_000_000),
+        scope=Scope.ADJUSTABLE,
+        needs=(Need.EVALUATIONS,),
+    )
+    eval_env: str = setting(
+        "",
+        "Play the evaluations during training in this environment, and not in the one that is trained on.",
+        SettingGroup.RUN,
+        details="It must have the same spaces. It gets the run's `wrappers` and `frame_stack`, but not its "
+        "`env_kwargs`.",
+        scope=Scope.ADJUSTABLE,
+        needs=(Need.EVALUATIONS,),
+    )
+    eval_env_kwargs: dict[str, Any] = setting(
+        {},
+        "Make the environment of the evaluations during training with these arguments.",
+        SettingGroup.RUN,
+        details="Without `eval_env`, they override those of `env_kwargs`.",
         scope=Scope.ADJUSTABLE,
         needs=(Need.EVALUATIONS,),
     )
