@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import gymnasium as gym
@@ -13,6 +12,8 @@ import numpy as np
 
 from acktr.acting import evaluation
 from acktr.acting.actor import Actor
+from acktr.acting.evaluation import Scores
+from acktr.acting.values import in_reward_units
 from acktr.common.randomness import GlobalRandomness, seed_global_generators
 from acktr.common.task import EnvLike, Task
 from acktr.config.files import is_complete
@@ -20,10 +21,13 @@ from acktr.config.schedules import Stream
 from acktr.config.settings import Settings
 from acktr.errors import InputError, require_range
 from acktr.learning import Learning
+from acktr.runs.access import TrainingEnvironments
+from acktr.runs.diagnosis import Finding, diagnose
 from acktr.runs.metrics import Metrics
 from acktr.runs.snapshot import Snapshot
 from acktr.runs.state import Network, RunState
 from acktr.runtime.files import PathLike, user_path
+from acktr.train import present_discount
 
 __all__ = ["ACKTR", "Metrics"]
 
@@ -35,7 +39,8 @@ class ACKTR:
         env: an id, `module:id`, `module:factory`, a factory, an environment or a vector environment.
         preset: a key of `acktr.config.PRESETS`. By default it follows the kind of environment.
         init_from: a saved agent or a run folder, whose network and weights a new run starts with.
-        **settings: fields of `acktr.config.Settings`, which override the preset. `network` may be a function.
+        **settings: fields of `acktr.config.Settings`, which override the preset. `network`, `wrappers` and
+            `eval_env` may be objects.
     """
 
     def __init__(
@@ -93,6 +98,16 @@ class ACKTR:
         return self.state.progress.steps
 
     @property
+    def gamma(self) -> float:
+        """The discount in force, which `horizon_scale` may have raised above the setting."""
+        return present_discount(self.state)
+
+    @property
+    def envs(self) -> TrainingEnvironments:
+        """`call`, `get_attr` and `set_attr` for the training environments, as for a curriculum."""
+        return TrainingEnvironments(self._learning.reach)
+
+    @property
     def timings(self) -> dict[str, float]:
         """The seconds that `learn` has spent in each phase, in this process."""
         return dict(self.state.stopwatch.seconds)
@@ -115,7 +130,7 @@ class ACKTR:
         Args:
             out: a folder for logs and checkpoints: a new one, or this agent's own. Else nothing is written.
             callback: called after each update. If it returns False, the run ends there.
-            verbose: print the back end, and show progress.
+            verbose: print what was detected, the progress, and at the end any `diagnose` findings.
             allow_workers: let backend `auto` step a slow simulator in other processes, as the command does.
             ray_address: `host:port` of the Ray cluster for the `workers`. By default they stay here.
         """
@@ -123,47 +138,59 @@ class ACKTR:
         self._learning.learn(steps, folder, callback, self._evaluate_now, verbose, allow_workers, ray_address)
         return self
 
+    def diagnose(self) -> list[Finding]:
+        """What has gone wrong in training so far, each with what to try. A healthy run has nothing."""
+        return diagnose(self.state.snapshot(with_optimizers=False))
+
     def predict(self, observation: Any, deterministic: bool = True, action_mask: Any = None) -> Any:
         """The action for one raw observation, or for a batch of them, ready for the environment."""
-        if self.state.policy.state_size:
-            raise InputError(
-                "This policy has memory, which predict would lose at each step. "
-                "Use actor = agent.actor(), and call actor.reset() at each episode's start."
-            )
-        return self.actor(deterministic)(observation, action_mask)
+        return self._memoryless("predict", deterministic)(observation, action_mask)
+
+    def value(self, observation: Any) -> Any:
+        """The critic's estimate of the return to come, in the environment's reward units.
+
+        It is discounted by `gamma`, and is that of the policy with sampled actions. A batch gives an array.
+        """
+        return self._memoryless("value").value(observation)
+
+    def probabilities(self, observation: Any, action_mask: Any = None) -> np.ndarray:
+        """The probability of each discrete action. Several elements' are joined, as in an action mask."""
+        return self._memoryless("probabilities").probabilities(observation, action_mask)
 
     def actor(self, deterministic: bool = True) -> Actor:
-        """`predict` with memory, for one episode after another."""
-        return Actor(self.state.policy, None if deterministic else self.state.prediction_rng)
+        """`predict`, `value` and `probabilities` with memory, for one episode after another."""
+        state = self.state
+
+        def to_reward_units(values: np.ndarray, inputs: list[Any]) -> np.ndarray:
+            return in_reward_units(values, inputs, state.policy, state.settings, self.gamma)
+
+        return Actor(state.policy, None if deterministic else state.prediction_rng, to_reward_units)
 
     def evaluate(
         self,
         episodes: int = 10,
         *,
+        env: EnvLike | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
         seed: int = 0,
         deterministic: bool = True,
         backend: str = "auto",
         max_steps: int | None = None,
-    ) -> list[float]:
-        """The raw returns of fresh episodes, cut off at `max_steps`. On Atari they are whole games."""
+    ) -> Scores:
+        """The raw returns of fresh episodes, cut off at `max_steps`. On Atari they are whole games.
+
+        Args:
+            env: another environment with the same spaces. Unless it is ready-made, it gets the agent's
+                `wrappers` and `frame_stack`.
+            env_kwargs: the arguments of `env`. Without that, they override those of the agent's environment.
+        """
         require_range("episodes", episodes, 1)
         require_range("seed", seed, 0)
         require_range("max_steps", max_steps, 1)
-        task, streams = self.state.require_task(), np.random.SeedSequence([seed, Stream.EVALUATION])
-        if task.fixed_count and self._learning.is_under_way:
+        task = self.state.task_like(env, env_kwargs or {})
+        if self._learning.is_under_way and task.is_made_as(self.state.require_task()):
             raise InputError("The environment is in use for training. To evaluate meanwhile, pass a factory.")
-        actor = Actor(
-            self.state.policy, None if deterministic else np.random.default_rng(streams.spawn(1)[0])
-        )
-        count, timeout = task.fixed_count or min(episodes, 16), self.settings.env_timeout
-        limit = max_steps or task.time_limit or evaluation.DEFAULT_MAX_STEPS
-        return evaluation.play_episodes(
-            lambda: task.open(backend, count, streams.spawn(1)[0], timeout),
-            actor.go_on,
-            episodes,
-            limit,
-            task.observations,
-        )
+        return self._score(task, episodes, seed, deterministic, backend, max_steps)
 
     def play(
         self,
@@ -205,7 +232,31 @@ class ACKTR:
         """Writes a checkpoint: all that it takes to predict, and to go on training."""
         self.state.snapshot(with_optimizers=True).write(user_path(path))
 
-    def _evaluate_now(self) -> float:
-        settings = self.settings
-        returns = self.evaluate(settings.eval_episodes, seed=self.steps, backend=settings.backend)
-        return statistics.fmean(returns)
+    def _memoryless(self, method: str, deterministic: bool = True) -> Actor:
+        if self.state.policy.state_size:
+            raise InputError(
+                f"This policy has memory, which {method} would lose at each step. "
+                "Use actor = agent.actor(), and call actor.reset() at each episode's start."
+            )
+        return self.actor(deterministic)
+
+    def _score(
+        self, task: Task, episodes: int, seed: int, deterministic: bool, backend: str, max_steps: int | None
+    ) -> Scores:
+        streams = np.random.SeedSequence([seed, Stream.EVALUATION])
+        actor = Actor(
+            self.state.policy, None if deterministic else np.random.default_rng(streams.spawn(1)[0])
+        )
+        count = task.fixed_count or min(episodes, 16) * task.interface.seats
+        return evaluation.play_episodes(
+            lambda: task.open(backend, count, streams.spawn(1)[0], self.settings.env_timeout),
+            actor.go_on,
+            episodes,
+            max_steps or task.time_limit or evaluation.DEFAULT_MAX_STEPS,
+            task.observations,
+        )
+
+    def _evaluate_now(self) -> Scores:
+        settings, task = self.settings, self.state.evaluation_task()
+        backend = settings.backend if settings.backend in task.backends() else "auto"
+        return self._score(task, settings.eval_episodes, self.steps, True, backend, None)

@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from acktr.common.actions import Actions
+from acktr.common.ages import AgeModel
 from acktr.common.observations import Observations
 from acktr.common.rewards import RewardUnits
 from acktr.config.settings import Settings
@@ -28,6 +29,7 @@ from acktr.nets.weights import Normalizer, Owner, Role, Weights
 from acktr.runtime.graphs import QuickFunction
 from acktr.runtime.loading import HOST
 
+_AGES = "returns/ages"  # a checkpoint has it only if the task needs it
 _LARGEST_UNIT = 1e12  # for a reward that grows for ever with an action
 
 
@@ -51,6 +53,8 @@ class ActorCritic:
         self.reward_units = RewardUnits()
         if weights.has("returns/count"):  # another library's file has none
             weights.restore("returns", self.reward_units)
+        self.ages = AgeModel()
+        self.ages.products = weights.stored(_AGES)
 
         make_trunk = functools.partial(
             Trunk, weights, observations.parts, settings, function, self.preprocessor.centred
@@ -119,7 +123,7 @@ class ActorCritic:
         arrays = {name: value.numpy() for name, value in zip(self.variables, self._read(), strict=True)}
         for name, normalizer in self._normalizers().items():
             arrays |= {f"{name}/{key}": value for key, value in normalizer.state().items()}
-        return arrays
+        return arrays if self.ages.products is None else arrays | {_AGES: self.ages.products}
 
     def assign(self, arrays: Mapping[str, np.ndarray]) -> None:
         """Copies in the `arrays` of another instance of this policy."""
@@ -127,6 +131,7 @@ class ActorCritic:
             self._write([tf.constant(arrays[name]) for name in self.variables])
         for name, normalizer in self._normalizers().items():
             normalizer.set_state({key: np.array(arrays[f"{name}/{key}"]) for key in normalizer.state()})
+        self.ages.products = np.array(arrays[_AGES]) if _AGES in arrays else None
         self.preprocessor.refresh()
         self.refresh()
 

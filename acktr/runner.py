@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from acktr.policies import ActorCritic
 
 _REUSE_BYTES = 2**26  # of a rollout's observations. Its activations take about four times as much.
+_AT_BOUND = 0.95  # on the scale from −1 to 1
 _IN_STEP = (
     "These environments' episodes stay in step, which slows learning, and they cannot be restarted "
     "one by one. Pass an id or a factory instead, or turn off stagger_episodes."
@@ -58,6 +59,7 @@ class Rollout(NamedTuple):
     final_inputs: list[Any]
     final_states: np.ndarray
 
+    saturated: float  # the share of the continuous actions whose mean lies at one of their two bounds
     may_idle: bool  # whether these environments ever take steps that are not valid
     is_normalized: bool  # whether the normalisers have counted these observations already
 
@@ -101,7 +103,8 @@ class Runner:
         self._state = policy.blank_state(environments.count)
         self._starts = np.ones(environments.count, bool)
         self._ages = np.zeros(environments.count, int)  # of the episodes in progress
-        shares = np.arange(settings.num_envs, 0, -1)[team.own] / settings.num_envs
+        games = settings.num_envs // environments.seats
+        shares = np.arange(games, 0, -1).repeat(environments.seats)[team.own] / games
         self._stagger = Stagger(shares, time_limit) if settings.stagger_episodes else None
 
     def collect(self, rng: np.random.Generator) -> Rollout:
@@ -118,7 +121,7 @@ class Runner:
         cut = truncated & ~terminal
         starts = np.vstack([self._starts, terminated | truncated | idle])
         self._starts = starts[-1]
-        self._count_ages(terminal, truncated, idle)
+        ages = self._count_ages(terminal, truncated, idle)
 
         observations = np.concatenate([move.observations for move in moves])
         require_in_space(policy.observations, observations, idle)
@@ -130,6 +133,7 @@ class Runner:
         states = np.concatenate([move.state for move in moves])
         outputs, values, context = self._networks_view(moves, inputs, states)
         final_observations, final_states = self._final(moves, cut)
+        self._learn_ages(inputs, ages.ravel() - 1, ~idle.ravel())
 
         return Rollout(
             environments=count,
@@ -151,6 +155,7 @@ class Runner:
             episodes=self._episodes(moves),
             final_inputs=policy.preprocessor.prepare(final_observations),
             final_states=final_states,
+            saturated=self._saturation(outputs),
             may_idle=self.environments.idles,
             is_normalized=is_first,
         )
@@ -194,7 +199,8 @@ class Runner:
             self._stagger = None
             warnings.warn(_IN_STEP, RunWarning, stacklevel=1)
             return observations
-        observations = observations.copy()
+        seats = self.environments.seats
+        observations, which = observations.copy(), which.reshape(-1, seats).any(axis=1).repeat(seats)
         observations[which] = self.environments.restart(which)
         require_finite("first observation", observations)
         self._state = np.where(which[:, None], np.float32(0), self._state)
@@ -202,7 +208,7 @@ class Runner:
         self._tracker.forget(which)
         return observations
 
-    def _count_ages(self, terminal: np.ndarray, truncated: np.ndarray, idle: np.ndarray) -> None:
+    def _count_ages(self, terminal: np.ndarray, truncated: np.ndarray, idle: np.ndarray) -> np.ndarray:
         """How long episodes last decides where they are staggered, and what the rewards' offset means."""
         ended, units = terminal | truncated, self._policy.reward_units
         ages = ages_after(self._ages, ended, ~idle)
@@ -211,6 +217,20 @@ class Runner:
             units.lifetimes = units.lifetimes.after(ages, terminal, self._team)
         if self._stagger:
             self._stagger.record(ages, ended, at_limit=truncated | (not units.lifetimes.vary))
+        return ages
+
+    def _learn_ages(self, inputs: list[Any], ages: np.ndarray, valid: np.ndarray) -> None:
+        """Only values under a fixed lifetime need them."""
+        model, lifetimes = self._policy.ages, self._policy.reward_units.lifetimes
+        if lifetimes.vary:
+            model.products = None
+        elif self._settings.normalize_rewards and 1 < lifetimes.earliest_termination < np.inf:
+            model.update(inputs, ages, valid, self._team)
+
+    def _saturation(self, outputs: np.ndarray) -> float:
+        actions = self._policy.actions
+        means = np.zeros(0) if actions.classes else outputs[:, actions.bounded]
+        return np.count_nonzero(np.abs(means) >= _AT_BOUND) / max(means.size, 1)
 
     def _look_again(self, move: _Move) -> _Move:
         """What acting has kept of a pass must agree with the normaliser."""

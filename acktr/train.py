@@ -9,6 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from acktr.acting.evaluation import Scores
 from acktr.algorithm.interface import UpdatePlan, UpdateReport
 from acktr.common.episodes import Episode
 from acktr.common.vector import EnvironmentFault
@@ -25,7 +26,7 @@ _MAX_SKIPS_IN_A_ROW = 10
 def train(
     run: RunState,
     end: int,
-    evaluate: Callable[[], float],
+    evaluate: Callable[[], Scores],
     publish: Callable[[Metrics, list[Episode]], bool],
     signals: Signals,
 ) -> None:
@@ -42,12 +43,13 @@ def train(
             report = trainer.update(plan, signals.allowed)
             run.stopwatch.warmed_up()
 
-            progress.record(report, rate_change(settings, plan.learning_rate, report.actor.kl))
+            progress.record(plan, report, rate_change(settings, plan.learning_rate, report.actor.kl))
             progress.seconds = time.perf_counter() - started
-            metrics = Metrics.of(progress, plan, report)
+            metrics = Metrics.of(progress, plan, report, settings.info_keys)
             try:
                 if _is_evaluation_due(settings, plan.steps, progress.steps):
-                    metrics = metrics._replace(eval_return=_evaluation(evaluate, signals, progress.steps))
+                    scores = _evaluation(evaluate, signals, progress.steps)
+                    metrics = metrics.with_evaluation(scores.mean_return, scores.info, settings.info_keys)
             finally:  # the update is published even if its evaluation fails
                 goes_on = publish(metrics, report.episodes)
             _stop_if_stuck(progress, report)
@@ -67,11 +69,16 @@ def plan_update(settings: Settings, progress: Progress, continuous_actions: int)
     )
 
 
+def present_discount(run: RunState) -> float:
+    settings = dataclasses.replace(run.settings, steps=run.progress.budget or run.settings.steps)
+    return plan_update(settings, run.progress, len(run.policy.actions.low)).gamma
+
+
 def _is_evaluation_due(settings: Settings, before: int, after: int) -> bool:
     return bool(settings.eval_every) and after // settings.eval_every > before // settings.eval_every
 
 
-def _evaluation(evaluate: Callable[[], float], signals: Signals, steps: int) -> float:
+def _evaluation(evaluate: Callable[[], Scores], signals: Signals, steps: int) -> Scores:
     try:
         with signals.allowed():
             return evaluate()

@@ -95,6 +95,13 @@ class Actions:
             scores = np.where(masks, np.nan_to_num(scores), -np.inf)
         return np.argmax(scores[:, self.slots], axis=-1)
 
+    def probabilities(self, logits: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        """[B, logits]. Those of each element add up to 1."""
+        scores = logits.astype(float) if masks is None else np.where(masks, logits, -np.inf).astype(float)
+        elements = np.split(scores, np.cumsum(self.classes)[:-1], axis=1)
+        weights = [np.exp(own - own.max(axis=1, keepdims=True)) for own in elements]
+        return np.hstack([own / own.sum(axis=1, keepdims=True) for own in weights])
+
     def decode(self, actions: np.ndarray, units: np.ndarray | float = 1) -> np.ndarray:
         """The policy's actions [B, elements] → [B, *shape], inside the space."""
         if self.classes:

@@ -46,7 +46,7 @@ def _frame_skip(spec: EnvSpec) -> Any:
     return _FRAME_SKIP if own == 1 else own
 
 
-def _lost_life(lives: Any, before: Any) -> Any:
+def lost_life(lives: Any, before: Any) -> Any:
     """Some games linger at zero lives before they end; that is left to the game's own end."""
     return (lives < before) & (lives > 0)
 
@@ -92,7 +92,7 @@ class AleEnvironments(Environments):
     def step(self, actions: np.ndarray) -> Step:
         actions = np.where(self._life_lost & self._has_fire, _FIRE, actions)  # else Breakout waits for ever
         observations, rewards, terminated, truncated, info = self._games.step(actions)
-        self._life_lost = _lost_life(info["lives"], self._lives) & ~(terminated | truncated)
+        self._life_lost = lost_life(info["lives"], self._lives) & ~(terminated | truncated)
         self._lives = info["lives"]
         final = info.get("final_obs", observations)
         observations = _padded(observations, terminated | truncated)
@@ -121,7 +121,7 @@ class _PressFire(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         action = _FIRE if self._life_lost and self._has_fire else action
         observation, reward, terminated, truncated, info = self.env.step(action)
-        self._life_lost = bool(_lost_life(info["lives"], self._lives)) and not (terminated or truncated)
+        self._life_lost = bool(lost_life(info["lives"], self._lives)) and not (terminated or truncated)
         self._lives = info["lives"]
         return observation, reward, terminated, truncated, {**info, "life_lost": self._life_lost}
 

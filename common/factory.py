@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from acktr.common import atari, imports, legacy, mujoco
+from acktr.common import atari, imports, legacy, mujoco, pools
+from acktr.common.parallel import is_parallel
 from acktr.errors import InputError, describe
 
 
@@ -20,6 +22,7 @@ class Customisation:
     wrappers: tuple[str, ...] = ()
     frame_stack: int = 0
     action_masks: bool = True
+    info_keys: tuple[str, ...] = ()
 
     @property
     def changes_task(self) -> bool:
@@ -37,7 +40,7 @@ class _Copied(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructor
         return copy.deepcopy(observation)
 
 
-def make(source: Any, custom: Customisation, **options: Any) -> gym.Env[Any, Any]:
+def make(source: Any, custom: Customisation, **options: Any) -> Any:
     """`source` is a spec, a factory or an instance. Options such as `render_mode` join its arguments."""
     arguments = {**copy.deepcopy(dict(custom.env_kwargs)), **options}  # an environment may change its own
     is_atari = isinstance(source, EnvSpec) and atari.is_atari(source, arguments)
@@ -46,6 +49,10 @@ def make(source: Any, custom: Customisation, **options: Any) -> gym.Env[Any, Any
             # Gymnasium looks for a bare name among its own models.
             arguments["xml_file"] = str(Path(arguments["xml_file"]).absolute())
         env = _bare(source, arguments, custom.frame_stack)
+        if is_parallel(env) and (custom.wrappers or custom.frame_stack > 1):
+            raise InputError(
+                "An environment of several agents takes no wrappers or frame_stack. Use a factory."
+            )
         for text in custom.wrappers:
             env = _wrap(env, text)
     except InputError:
@@ -66,9 +73,11 @@ def is_env_class(candidate: Any) -> bool:
     return isinstance(candidate, type) and (issubclass(candidate, gym.Env) or legacy.is_gym_class(candidate))
 
 
-def _bare(source: Any, arguments: dict[str, Any], frame_stack: int) -> gym.Env[Any, Any]:
-    if isinstance(source, gym.Env):
+def _bare(source: Any, arguments: dict[str, Any], frame_stack: int) -> Any:
+    if isinstance(source, gym.Env) or is_parallel(source):
         return source
+    if pools.is_pooled(source):
+        return pools.make_pooled(source, **arguments)
     if isinstance(source, EnvSpec) and atari.is_atari(source, arguments):
         return atari.make_game(source, frame_stack or atari.FRAME_STACK, **arguments)
     if isinstance(source, EnvSpec):
@@ -81,19 +90,38 @@ def _bare(source: Any, arguments: dict[str, Any], frame_stack: int) -> gym.Env[A
     if (hasattr(made, "num_envs") and hasattr(made, "step_async")) or isinstance(made, gym.vector.VectorEnv):
         raise InputError("A factory must return one environment. Pass a vector environment itself instead.")
     env = legacy.modernised(made)
-    if not isinstance(env, gym.Env):
+    if not (isinstance(env, gym.Env) or is_parallel(env)):
         raise InputError(f"The factory must return an environment, not {type(env).__name__}.")
-    if render_mode and env.render_mode != render_mode:
+    if render_mode and getattr(env, "render_mode", None) != render_mode:
         env.unwrapped.render_mode = render_mode  # most environments read it only when they draw
     return env
 
 
-def _wrap(env: gym.Env[Any, Any], text: str) -> gym.Env[Any, Any]:
-    path, arguments, keywords = imports.parse_call(text)
+def from_script(text: str, setting: str) -> str:
+    """A stored name. If it was a class of the script that trained, the running one must have it too."""
+    if isinstance(text, imports.StandIn) or not text.startswith(imports.IN_SCRIPT):
+        return text
+    name = imports.parse_call(text)[0].removeprefix(imports.IN_SCRIPT)
+    if not is_env_class(found := getattr(sys.modules["__main__"], name, None)):
+        raise InputError(
+            f"{name}, in {setting}, has no import path and is no class of the running script. "
+            f"Pass it again, as in ACKTR.load(path, {setting}=…), or move it to a module."
+        )
+    return imports.StandIn.of(found, text)
+
+
+def _wrapper_at(path: str) -> Any:
     wrapper = imports.load(path if ":" in path else f"gymnasium.wrappers:{path}")
     if not is_env_class(wrapper) and imports.is_installed(wrapper):
         raise InputError(f"{path} is neither a wrapper class nor a function of your own project.")
-    is_gymnasiums = wrapper.__module__.startswith("gymnasium.")  # one of the user's may look at `self.env`
+    return wrapper
+
+
+def _wrap(env: gym.Env[Any, Any], text: str) -> gym.Env[Any, Any]:
+    path, arguments, keywords = imports.parse_call(text)
+    wrapper = text.target if isinstance(text, imports.StandIn) else _wrapper_at(path)
+    # One of the user's may look at `self.env`.
+    is_gymnasiums = getattr(wrapper, "func", wrapper).__module__.startswith("gymnasium.")
     wrapped = legacy.modernised(wrapper(_Copied(env) if is_gymnasiums else env, *arguments, **keywords))
     if not isinstance(wrapped, gym.Env):
         raise InputError(f"The wrapper {path} must return an environment, not {type(wrapped).__name__}.")

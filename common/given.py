@@ -9,7 +9,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from acktr.common.attributes import attribute
+from acktr.common.infos import Figures, InfoReader
+from acktr.common.legacy_vector import EACH_INFO, VecEnvAdapter
+from acktr.common.observations import row_of
 from acktr.common.randomness import seed_global_generators
+from acktr.common.steering import Request
 from acktr.common.vector import EnvironmentFault, Environments, Interface, Step
 from acktr.errors import InputError
 
@@ -39,7 +43,7 @@ class GivenEnvironments(Environments):
         self.can_restart = self._we_reset or (
             resets_singly and all(isinstance(wrapper, RecordEpisodeStatistics) for wrapper in stateful)
         )
-        self._ended = np.zeros(self.count, bool)
+        self._ended, self._infos = np.zeros(self.count, bool), InfoReader(interface.info_keys)
         self._ask_masks = next(
             (w.action_masks for w in (*_wrappers(envs), core) if hasattr(w, "action_masks")), None
         )
@@ -66,6 +70,7 @@ class GivenEnvironments(Environments):
             terminated, truncated = np.array([terminated, truncated], bool).reshape(2, self.count)
             life_lost, reported = np.array(info.get("life_lost", False)), info.get("monitored")
             idle, self._ended = self._ended & self.idles, terminated | truncated
+            figures = {index: own for index, own in self._figures(info).items() if not idle[index]}
             # No action follows an ended episode's last mask.
             self._read_masks(info, ~self._ended | self._is_same_step)
             if self._ended.any() and self._is_same_step:
@@ -75,7 +80,7 @@ class GivenEnvironments(Environments):
                 observations[self._ended] = self.restart(self._ended)
         except Exception as error:
             raise EnvironmentFault.caused_by(error, None) from error
-        return Step(observations, rewards, terminated, truncated, final, life_lost, idle, reported)
+        return Step(observations, rewards, terminated, truncated, final, life_lost, idle, reported, figures)
 
     def restart(self, which: np.ndarray) -> np.ndarray:
         try:
@@ -85,8 +90,30 @@ class GivenEnvironments(Environments):
         except Exception as error:
             raise EnvironmentFault.caused_by(error, None) from error
 
+    def reach(self, request: Request) -> list[Any]:
+        core: Any = self._vector.unwrapped
+        if isinstance(core, VecEnvAdapter):
+            return core.reach(request)
+        if not isinstance(core, AsyncVectorEnv):  # one that holds no single environments answers for all
+            return request.put_to(core.envs if isinstance(core, SyncVectorEnv) else [self._vector])
+        if not all(core.call("has_wrapper_attr", request.name)):  # to ask for it would end a worker
+            raise request.refusal()
+        if request.kind == "set":
+            return list(core.call("set_wrapper_attr", request.name, *request.arguments))
+        return list(core.call(request.name, *request.arguments, **request.keywords))
+
     def close(self) -> None:
         """It is the user's to close."""
+
+    def _figures(self, info: dict[str, Any]) -> dict[int, Figures]:
+        if EACH_INFO in info:
+            return self._infos.read_each(info[EACH_INFO], self._ended)
+        if "final_info" not in info:
+            return self._infos.read_batch(info, self._ended)
+        # Where an episode has ended, the rest of `info` is of the next one's start.
+        last, running = self._infos.read_batch(info["final_info"], self._ended), np.zeros(self.count, bool)
+        others = self._infos.read_batch(info, running)
+        return {i: own for i, own in others.items() if not self._ended[i]} | last
 
     def _pack(self, observations: Any) -> np.ndarray:
         return self._interface.observations.pack(observations, (self.count,)).copy()  # its buffer is reused
@@ -95,7 +122,7 @@ class GivenEnvironments(Environments):
         """Only an episode that was `cut` by a time limit needs its last one."""
         final, given = started.copy(), info.get("final_obs", info.get("final_observation"))
         for index in np.flatnonzero(cut if given is None else self._ended).tolist():
-            last = None if given is None else _row(given, index)
+            last = None if given is None else row_of(given, index)
             if last is not None:
                 final[index] = self._interface.observations.pack(last)
             elif cut[index]:
@@ -135,10 +162,3 @@ def _wrappers(envs: Any) -> list[Any]:
 def _only_transforms(wrapper: Any) -> bool:
     is_gymnasiums = type(wrapper).__module__.startswith("gymnasium.")
     return is_gymnasiums and isinstance(wrapper, _TRANSFORMS) and attribute(wrapper, "obs_rms") is None
-
-
-def _row(batch: Any, index: int) -> Any:
-    """Of an array of observations, or of a dict of arrays."""
-    if isinstance(batch, dict):
-        return {key: _row(inner, index) for key, inner in batch.items()}
-    return batch[index]

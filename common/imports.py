@@ -10,11 +10,28 @@ import site
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle
 
 from acktr.errors import InputError, describe, suggestion
+
+IN_SCRIPT = "__main__:"
+
+
+class StandIn(str):
+    """The name that files store for an object without an import path. In this process it holds the object."""
+
+    target: Any
+
+    @classmethod
+    def of(cls, target: Any, name: str = "") -> Self:
+        stand_in = cls(name or IN_SCRIPT + getattr(target, "__qualname__", type(target).__qualname__))
+        stand_in.target = target
+        return stand_in
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
 
 
 def unpack(recipe: bytes, module: str | None) -> Any:

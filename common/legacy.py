@@ -13,8 +13,8 @@ def modernised(env: Any) -> Any:
     return GymAdapter(env) if is_gym_class(type(env)) else env
 
 
-def innermost(env: gym.Env[Any, Any]) -> Any:
-    core = env.unwrapped
+def innermost(env: Any) -> Any:
+    core = getattr(env, "unwrapped", env)
     return core.adapted.unwrapped if isinstance(core, GymAdapter) else core
 
 

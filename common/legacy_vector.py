@@ -15,10 +15,13 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
+from acktr.common.infos import info_of
 from acktr.common.legacy import gymnasium_space
-from acktr.errors import RunWarning
+from acktr.common.steering import Request
+from acktr.errors import InputError, RunWarning
 
 Infos = list[dict[str, Any]]
+EACH_INFO = "each_info"  # the key under which the adapter passes on each environment's own info
 
 
 def is_foreign(env: Any) -> bool:
@@ -77,6 +80,7 @@ class VecEnvAdapter(VectorEnv[Any, Any, Any]):
         episodes = {index: info["episode"] for index, info in enumerate(infos) if info.get("episode")}
         merged |= {
             "final_obs": final,
+            EACH_INFO: [info.get("final_info") or info for info in infos],
             "monitored": {i: (float(e["r"]), int(e["l"])) for i, e in episodes.items()},
         }
         return self._latest, rewards, done & ~truncated, truncated, merged
@@ -90,6 +94,20 @@ class VecEnvAdapter(VectorEnv[Any, Any, Any]):
             layer = vars(layer).get("venv", vars(layer).get("env"))
         # To ask a worker for what it lacks would end it.
         return env.get_attr(name)[0] if _has(env, name) else None
+
+    def reach(self, request: Request) -> list[Any]:
+        env, name = self.adapted, request.name
+        if own := getattr(env, "envs", ()):
+            return request.put_to(own)
+        if not hasattr(env, "env_method"):
+            raise InputError("This vector environment gives no access to its environments. Pass a factory.")
+        if hasattr(env, "has_attr") and not _has(env, name):  # to ask for it would end a worker
+            raise request.refusal()
+        if request.kind == "set":  # its own set_attr would stop at the outermost wrapper
+            return env.env_method("set_wrapper_attr", name, *request.arguments)
+        if request.kind == "get":
+            return env.get_attr(name)
+        return env.env_method(name, *request.arguments, **request.keywords)
 
     def _mask_source(self) -> Callable[[], Any] | None:
         env = self.adapted
@@ -124,13 +142,7 @@ class VecEnvAdapter(VectorEnv[Any, Any, Any]):
         """One dict for each environment. Later versions of `gym` give one dict of arrays."""
         if not isinstance(infos, dict):
             return list(infos)
-        return [
-            {key: infos[key][index] for key in _READ if key in infos and infos[f"_{key}"][index]}
-            for index in range(self.num_envs)
-        ]
-
-
-_READ = ("final_observation", "terminal_observation", "TimeLimit.truncated", "action_mask")
+        return [info_of(index, infos, infos) for index in range(self.num_envs)]
 
 
 def _has(env: Any, name: str) -> bool:

@@ -40,6 +40,12 @@ def is_stock_task(spec: EnvSpec) -> bool:
     return spec.version in (4, 5) and spec.entry_point == stock and unchanged and bool(spec.max_episode_steps)
 
 
+def stock_arguments(spec: EnvSpec) -> dict[str, Any]:
+    """With these, EnvPool's task is Gymnasium's."""
+    contacts = {"post_constraint": True} if spec.name in _SEE_CONTACTS else {}
+    return {"max_episode_steps": spec.max_episode_steps, **contacts}
+
+
 def envpool_installed() -> bool:
     return importlib.util.find_spec("envpool") is not None
 
@@ -115,8 +121,7 @@ class EnvPoolEnvironments(Environments):
             num_envs=self.count,
             num_threads=min(self.count, usable_cores()),
             env_seed=list(seeds),
-            max_episode_steps=spec.max_episode_steps,
-            **({"post_constraint": True} if spec.name in _SEE_CONTACTS else {}),
+            **stock_arguments(spec),
         )
         self._ids = self._pool.all_env_ids
         self._fields = operator.itemgetter(

@@ -169,6 +169,13 @@ class Observations:
         return ", ".join(map(str, self.parts))
 
 
+def row_of(batch: Any, index: int) -> Any:
+    """Of an array of observations, or of a dict of arrays."""
+    if isinstance(batch, dict):
+        return {key: row_of(inner, index) for key, inner in batch.items()}
+    return batch[index]
+
+
 def as_tuples(fields: dict[str, Any]) -> dict[str, Any]:
     """JSON's lists as the tuples that they were."""
     return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}

@@ -5,6 +5,7 @@ environment's step.
 """
 
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import multiprocessing.util
@@ -12,7 +13,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -22,14 +23,15 @@ import numpy as np
 
 from acktr.common import imports
 from acktr.common.cores import usable_cores
-from acktr.common.serial import Factory, SerialEnvironments
+from acktr.common.parallel import own_environments
+from acktr.common.serial import Factory, OwnEnvironments
+from acktr.common.steering import Request
 from acktr.common.vector import EnvironmentFault, Environments, Interface, Step
 from acktr.errors import InputError
 
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _START_SECONDS = 60  # added to the first wait, for the imports
 _CLOSE_SECONDS = 2
-_ARRAYS = Step._fields.index("idle")  # the fields of a step that a worker fills
 
 
 def can_serve(source: Any) -> bool:
@@ -41,6 +43,13 @@ def can_serve(source: Any) -> bool:
     return usable_cores() > 1 and not multiprocessing.current_process().daemon
 
 
+def packed_request(request: Request) -> bytes:
+    try:
+        return cloudpickle.dumps(request)
+    except Exception as error:
+        raise InputError(f"The value for {request.name} cannot be sent to a worker ({error}).") from error
+
+
 class WorkerEnvironments(Environments):
     backend = "workers"
 
@@ -50,39 +59,44 @@ class WorkerEnvironments(Environments):
         if multiprocessing.current_process().daemon:
             raise InputError("A daemon process, such as a Pool's, cannot have workers. Use backend serial.")
         self.count, self._timeout, self._size = len(seeds), timeout, interface.actions.size
+        self.seats, self.idles, self._starting = interface.seats, bool(interface.agents), _START_SECONDS
         try:
             recipe = cloudpickle.dumps((factory, interface))
         except Exception as error:
             raise InputError(
                 f"The environment cannot be sent to a worker ({error}). Use backend serial."
             ) from error
-        edges = np.linspace(0, self.count, min(self.count, usable_cores()) + 1).astype(int).tolist()
+        games = self.count // self.seats
+        edges = (self.seats * np.linspace(0, games, min(games, usable_cores()) + 1).astype(int)).tolist()
         self._workers = [_Worker(module, recipe, seeds, slice(*share)) for share in itertools.pairwise(edges)]
         # When this is dropped, and at exit: multiprocessing would wait for ever, as workers outlast SIGTERM.
         self._end = multiprocessing.util.Finalize(self, _end, [self._workers], exitpriority=0)
 
     def reset(self) -> np.ndarray:
-        return np.concatenate(self._gather(self._timeout + _START_SECONDS))
+        return np.concatenate(self._call("reset", lambda share: ()))
 
     def step(self, actions: np.ndarray) -> Step:
-        fields = zip(*(step[:_ARRAYS] for step in self._call("step", actions)), strict=True)
-        arrays: list[Any] = [np.concatenate(shares) for shares in fields]
-        step = Step(*arrays)
+        step = Step.joined(self._call("step", lambda share: (actions[share],)))
         # Unless an episode ended, a rollout need not hold the observations twice.
         return step if step.starts.any() else step._replace(final_observations=step.observations)
 
     def restart(self, which: np.ndarray) -> np.ndarray:
-        return np.concatenate(self._call("restart", which))
+        return np.concatenate(self._call("restart", lambda share: (which[share],)))
+
+    def reach(self, request: Request) -> list[Any]:
+        letter = packed_request(request)
+        answers = [cloudpickle.loads(answer) for answer in self._call("reach", lambda share: (letter,))]
+        for refusal in (answer for answer in answers if isinstance(answer, InputError)):
+            raise refusal
+        return [*itertools.chain(*answers)]
 
     def close(self) -> None:
         self._end()
 
-    def _call(self, method: str, rows: np.ndarray) -> list[Any]:
+    def _call(self, method: str, arguments_for: Callable[[slice], tuple[Any, ...]]) -> list[Any]:
         for worker in self._workers:
-            worker.send(method, rows[worker.share])
-        return self._gather(self._timeout)
-
-    def _gather(self, timeout: float) -> list[Any]:
+            worker.send(method, arguments_for(worker.share))
+        timeout, self._starting = self._timeout + self._starting, 0
         results, masks = zip(*(worker.receive(timeout) for worker in self._workers), strict=True)
         self.masks = None
         for worker, mask in zip(self._workers, masks, strict=True):
@@ -105,9 +119,9 @@ class _Worker:
         self.process.start()
         theirs.close()
 
-    def send(self, method: str, rows: np.ndarray) -> None:
+    def send(self, method: str, arguments: tuple[Any, ...]) -> None:
         with contextlib.suppress(OSError):  # `receive` reports a death
-            self.pipe.send((method, rows))
+            self.pipe.send((method, arguments))
 
     def receive(self, timeout: float) -> tuple[Any, np.ndarray | None]:
         try:
@@ -142,7 +156,7 @@ def _end(workers: Sequence[_Worker]) -> None:
 def _serve(
     searched: list[str], module: str | None, recipe: bytes, seeds: Sequence[int], pipe: Connection, busy: Any
 ) -> None:
-    """Resets, then answers each call. A failure is answered with its cause."""
+    """Answers each call. A failure is answered with its cause."""
     sys.path[:] = searched
     for number in STOP_SIGNALS:  # sent to a whole job, they are the trainer's to act on
         signal.signal(number, lambda *_: None)  # SIG_IGN would pass to an environment's own processes
@@ -150,25 +164,40 @@ def _serve(
     # Otherwise, waking this worker would take the core from the trainer before it has woken the next.
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     with contextlib.suppress(EOFError, ConnectionError):
         try:
             factory, interface = imports.unpack(recipe, module)
-            with contextlib.closing(SerialEnvironments(factory, interface, seeds, busy=busy)) as group:
-                result: Any = group.reset()
+            with contextlib.closing(
+                own_environments(interface)(factory, interface, seeds, busy=busy)
+            ) as group:
                 while True:
-                    pipe.send((result, group.masks))
-                    method, rows = pipe.recv()
-                    result = getattr(group, method)(rows)
+                    method, arguments = pipe.recv()
+                    serve = functools.partial(_reach, group) if method == "reach" else getattr(group, method)
+                    pipe.send((serve(*arguments), group.masks))
         except EnvironmentFault as fault:
             pipe.send(fault.cause)
         except InputError as error:
             pipe.send(str(error))
 
 
-def _end_with_parent() -> None:
-    """Also when the trainer is killed while an environment hangs."""
+def _reach(group: OwnEnvironments, letter: bytes) -> bytes:
+    """A refusal is an answer too, so that the worker outlives it."""
+    try:
+        return cloudpickle.dumps(group.reach(cloudpickle.loads(letter)))
+    except InputError as refusal:
+        return cloudpickle.dumps(refusal)
+    except Exception as error:
+        return cloudpickle.dumps(InputError(f"The answer cannot be sent back from a worker ({error})."))
+
+
+def end_with_parent() -> None:
+    """Also when the parent is killed while an environment hangs."""
     parent = multiprocessing.parent_process()
     assert parent is not None
-    parent.join()
-    os._exit(1)
+
+    def wait() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()

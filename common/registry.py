@@ -15,7 +15,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, parse_env_id
 
-from acktr.common import imports
+from acktr.common import imports, pools
 from acktr.common.legacy import GymAdapter
 from acktr.errors import InputError, missing_extra, suggestion
 
@@ -24,6 +24,8 @@ _LOOKS_LIKE_ATARI = re.compile(r"^ALE/|NoFrameskip|Deterministic|^(Pong|Breakout
 
 def find(name: str) -> Any:
     """The spec of `id` or `module:id`, where importing the module registers it; or else the factory."""
+    if name.startswith(pools.POOL_PREFIX):
+        return pools.pooled_spec(name.removeprefix(pools.POOL_PREFIX))
     module, _, env_id = name.rpartition(":")
     if (file := module or env_id).endswith(".py") and Path(file).is_file():
         meant = f"{'.'.join(Path(file).with_suffix('').parts)}:{env_id if module else 'make_env'}"

@@ -4,22 +4,28 @@ A plain loop, unlike Gymnasium's `SyncVectorEnv`, can name the environment that 
 `action_masks()`, and spends no time on merging `info`s.
 """
 
+import functools
 from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from acktr.common.infos import Figures, InfoReader
 from acktr.common.legacy import innermost
 from acktr.common.randomness import seed_global_generators
+from acktr.common.steering import Request
 from acktr.common.vector import EnvironmentFault, Environments, Interface, Step
 from acktr.errors import InputError
 
-Factory = Callable[[], gym.Env[Any, Any]]
+Factory = Callable[[], Any]
 
 
-class SerialEnvironments(Environments):
-    """`busy[0]` is the index of the environment at work. A worker shares it with the process that waits."""
+class OwnEnvironments(Environments):
+    """Python objects of this process, which the factory makes.
+
+    `busy[0]` is the index of the environment at work. A worker shares it with the process that waits.
+    """
 
     backend = "serial"
 
@@ -33,19 +39,35 @@ class SerialEnvironments(Environments):
     ) -> None:
         self._interface, self._seeds, self._owned, self.count = interface, seeds, owned, len(seeds)
         self._busy = [0] if busy is None else busy
+        self.seats, self._infos = interface.seats, InfoReader(interface.info_keys)
         seed_global_generators(seeds[0])
-        self._envs: list[gym.Env[Any, Any]] = []
+        self._envs: list[Any] = []
         try:
-            for self._busy[0] in range(self.count):  # noqa: B020
+            for self._busy[0] in range(0, self.count, self.seats):  # noqa: B020
                 self._envs.append(factory())
         except Exception as error:
             self.close()
             raise EnvironmentFault.caused_by(error, self._busy[0]) from error
-        if len({id(innermost(env)) for env in self._envs}) < self.count:
+        if len({id(innermost(env)) for env in self._envs}) < len(self._envs):
             raise InputError(
                 "The factory returns the same environment each time. Make a new one, or pass that one."
             )
-        self._read_masks = [mask_reader(env, interface) for env in self._envs]
+
+    def reach(self, request: Request) -> list[Any]:
+        return request.put_to(self._envs)
+
+    def close(self) -> None:
+        while self._owned and self._envs:
+            self._envs.pop().close()
+
+    def _action(self, actions: np.ndarray, index: int) -> Any:
+        return actions[index, ...] if self._interface.actions.low else actions[index]  # a Box may be 0-d
+
+
+class SerialEnvironments(OwnEnvironments):
+    @functools.cached_property
+    def _read_masks(self) -> list[Callable[[dict[str, Any]], Any]]:
+        return [mask_reader(env, self._interface) for env in self._envs]
 
     def reset(self) -> np.ndarray:
         self.masks = None
@@ -57,29 +79,27 @@ class SerialEnvironments(Environments):
     def step(self, actions: np.ndarray) -> Step:
         observations, final, rewards = self._empty_observations(), None, np.empty(self.count)
         terminated, truncated, life_lost = np.zeros((3, self.count), bool)
+        figures: dict[int, Figures] = {}
         self.masks = None
         try:
             for index, env in enumerate(self._envs):
                 self._busy[0] = index
-                action = actions[index, ...] if self._interface.actions.low else actions[index]  # a 0-d Box
                 observation, reward, terminated[index], truncated[index], info = _sized(
-                    env.step(action), "step", 5
+                    env.step(self._action(actions, index)), "step", 5
                 )
                 rewards[index], life_lost[index] = _number(reward), info.get("life_lost", False)
-                if terminated[index] or truncated[index]:
+                ended = terminated[index] or truncated[index]
+                if found := self._infos.read(info, ended):
+                    figures[index] = found
+                if ended:
                     final = np.zeros_like(observations) if final is None else final
                     final[index] = self._interface.observations.pack(observation)
                     observation, info = env.reset()
                 self._present(index, observations, observation, info)
         except Exception as error:
             raise EnvironmentFault.caused_by(error, self._busy[0]) from error
-        return Step(
-            observations, rewards, terminated, truncated, observations if final is None else final, life_lost
-        )
-
-    def close(self) -> None:
-        while self._owned and self._envs:
-            self._envs.pop().close()
+        final = observations if final is None else final
+        return Step(observations, rewards, terminated, truncated, final, life_lost, figures=figures)
 
     def _begin(self, seeds: Mapping[int, int | None]) -> np.ndarray:
         observations = self._empty_observations()

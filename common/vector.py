@@ -1,13 +1,15 @@
 """The one interface behind which all back ends step their environments."""
 
 import abc
-from collections.abc import Mapping
-from typing import NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from acktr.common.actions import Actions
+from acktr.common.infos import Figures
 from acktr.common.observations import Observations
+from acktr.common.steering import Request
 from acktr.errors import InputError, TrainingError, describe
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -17,6 +19,13 @@ class Interface(NamedTuple):
     observations: Observations
     actions: Actions
     masked: bool  # whether to look for action masks
+    info_keys: tuple[str, ...] = ()
+    agents: tuple[Any, ...] = ()  # of a PettingZoo environment
+
+    @property
+    def seats(self) -> int:
+        """The rows of a batch that one environment fills."""
+        return len(self.agents) or 1
 
 
 class EnvironmentFault(TrainingError):
@@ -49,6 +58,25 @@ class Step(NamedTuple):
     life_lost: np.ndarray | bool = False  # Atari: a life ended, and the game goes on
     idle: np.ndarray | bool = False  # this step only reset the environment, and is no transition
     reported: Mapping[int, tuple[float, int]] | None = None  # scores and lengths from the user's own monitor
+    figures: Mapping[int, Figures] = {}  # from the `info` of those that gave any
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Of all environments, from the steps of consecutive shares of them."""
+        counts = [len(part.rewards) for part in parts]
+        firsts = np.cumsum([0, *counts]).tolist()
+        arrays: list[Any] = [
+            np.concatenate(
+                [rows if np.ndim(rows) else np.full(n, rows) for rows, n in zip(field, counts, strict=True)]
+            )
+            for field in zip(*(part[: cls._fields.index("reported")] for part in parts), strict=True)
+        ]
+        figures = {
+            first + i: own
+            for part, first in zip(parts, firsts, strict=False)
+            for i, own in part.figures.items()
+        }
+        return cls(*arrays)._replace(figures=figures)
 
     @property
     def starts(self) -> np.ndarray:
@@ -59,6 +87,7 @@ class Step(NamedTuple):
 class Environments(abc.ABC):
     backend: str
     count: int
+    seats = 1  # the consecutive rows of one environment's agents, which can only restart together
     idles = False  # whether steps can be idle
     can_restart = True
     masks: np.ndarray | None = None  # [count, logits]: the actions that are legal now, if any gave a mask
@@ -72,6 +101,10 @@ class Environments(abc.ABC):
 
     def restart(self, which: np.ndarray) -> np.ndarray:
         """Abandons the marked environments' episodes, and returns the first observations of new ones."""
+        raise NotImplementedError
+
+    def reach(self, request: Request) -> list[Any]:
+        """The environments' answers. Those that run in C++ have none."""
         raise NotImplementedError
 
     @abc.abstractmethod

@@ -35,7 +35,9 @@ def test_a_run_leaves_its_folder_and_can_be_evaluated(capsys):
     assert main(command.split()) == 0
     output, [run] = capsys.readouterr().out, Path("runs").iterdir()
     assert "back end serial" in output
-    assert re.search(r"step 120  return 9\.0  [\d,]+ steps/s  KL \d\.\d+  left 0:00:00\n", output)
+    assert re.search(
+        r"step 120  return 9  [\d,]+ steps/s  KL [\d.e-]+  entropy 0\.\d+  left 0:00:00\n", output
+    )
     assert "\x1b" not in output
     shares = dict(re.findall(r"^([\w-]+) +[\d.]+ s +(\d+)%", output, re.MULTILINE))
     assert {"environments", "acting", "gradient", "statistics", "decomposition", "waiting"} < set(shares)
@@ -217,7 +219,7 @@ def test_help_and_wrong_input_load_no_tensorflow():
         import contextlib, sys
         from acktr.cli import main
 
-        for command in "", "train", "eval", "play", "plot", "export", "bench":
+        for command in "", "train", "eval", "play", "plot", "export", "tune", "bench":
             with contextlib.suppress(SystemExit):
                 main([*command.split(), "--help"])
         for command in "train", "bench":

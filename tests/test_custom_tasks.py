@@ -250,7 +250,7 @@ def test_a_full_size_frame_trains_without_a_giant_factor():
         8,
     )  # pooled from 22 × 16
     agent = ACKTR(
-        agent.state.require_task()._source,
+        agent.state.require_task().source,
         num_envs=2,
         rollout_steps=3,
         hidden_sizes=[8],

@@ -58,5 +58,5 @@ def test_the_line_shows_the_latest_evaluation_and_a_small_kl(capsys):
     assert (
         capsys.readouterr()
         .out.splitlines()[-1]
-        .startswith("step 2  return 1.0  eval 12.5  1 steps/s  KL 4e-05")
+        .startswith("step 2  return 1  eval 12.5  1 steps/s  KL 4e-05")
     )

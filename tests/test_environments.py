@@ -159,7 +159,7 @@ def test_breakout_fires_after_each_lost_life_and_scores_the_whole_game(backend):
             episodes = tracker.record(steps[-1])
     assert sum(np.sum(step.life_lost) for step in steps) == 4
     assert steps[-1].terminated
-    assert episodes == [(sum(step.rewards[0] for step in steps), len(steps), 0)]
+    assert episodes == [(sum(step.rewards[0] for step in steps), len(steps), 0, {})]
 
 
 @pytest.mark.parametrize("backend", ["ale", "serial"])

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["__init__", "__main__"],
     ["cli"],
-    ["compat", "bench"],
+    ["compat", "bench", "tuning"],
     ["agent"],
     ["learning"],
     ["cluster"],

@@ -47,7 +47,7 @@ def test_no_transition_spans_a_reset_in_any_autoreset_mode(mode):
 def test_logged_scores_are_raw(option):
     _, report = counter_rollout(Counter, **{option: True})
     assert report.returns[2] != 3
-    assert report.episodes == [(9, 3, 0), (9, 3, 0)]
+    assert report.episodes == [(9, 3, 0, {})] * 2
 
 
 def test_a_lost_life_ends_the_return_but_not_the_game():

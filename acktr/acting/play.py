@@ -16,6 +16,7 @@ import numpy as np
 from acktr.acting import videos
 from acktr.acting.actor import Actor
 from acktr.common import mujoco
+from acktr.common.parallel import ParallelEnvironments
 from acktr.common.serial import mask_reader
 from acktr.common.task import Task
 from acktr.errors import InputError, RunWarning, describe, missing_extra
@@ -42,26 +43,14 @@ def play(
     returns, cut_off = [], 0
     limit = max_steps or (_VIDEO_STEPS if video else None)
     env = task.make_env(render_mode="rgb_array" if video else "human")
-    rate = _ATARI_STEPS_PER_SECOND if task.is_atari else env.metadata.get("render_fps") or 30
+    rate = _ATARI_STEPS_PER_SECOND if task.is_atari else getattr(env, "metadata", {}).get("render_fps") or 30
     with contextlib.closing(env), _recorder(env, user_path(video), rate) if video else _pacer(rate) as show:
-        read_mask = mask_reader(env, task.interface)
         for episode in range(episodes):
-            with _rendering(env, active=not video):
-                observation, info = env.reset(seed=None if episode else seed)
-            if task.is_mujoco and not episode:
-                mujoco.follow_robot(env.unwrapped)
             actor.reset()
-            returns.append(0.0)
-            for _ in itertools.islice(itertools.count(), limit):
-                show()
-                mask = read_mask(info)  # as in training, a step without one allows everything
-                action = actor(observation, True if mask is None else mask)
-                observation, reward, terminated, truncated, info = env.step(action)
-                returns[-1] += float(reward)
-                if terminated or truncated:
-                    break
-            else:
-                cut_off += 1
+            steps = (_game if task.agents else _episode)(env, task, actor, seed, episode, show, not video)
+            rewards, ends = zip(*itertools.islice(steps, limit), strict=True)
+            returns.append(sum(rewards))
+            cut_off += not ends[-1]
     if cut_off:
         warnings.warn(
             f"{cut_off} of {episodes} episodes were cut off at {limit:,} steps, and their returns count "
@@ -70,6 +59,36 @@ def play(
             stacklevel=3,
         )
     return returns
+
+
+def _episode(
+    env: Any, task: Task, actor: Actor, seed: int, number: int, show: Callable[[], None], draws_itself: bool
+) -> Iterator[tuple[float, bool]]:
+    """Each step's reward, and whether it was the last."""
+    with _rendering(env, active=draws_itself):
+        observation, info = env.reset(seed=None if number else seed)
+    if task.is_mujoco and not number:
+        mujoco.follow_robot(env.unwrapped)
+    read_mask, ended = mask_reader(env, task.interface), False
+    while not ended:
+        show()
+        mask = read_mask(info)  # as in training, a step without one allows everything
+        action = actor(observation, True if mask is None else mask)
+        observation, reward, terminated, truncated, info = env.step(action)
+        yield float(reward), (ended := bool(terminated or truncated))
+
+
+def _game(
+    env: Any, task: Task, actor: Actor, seed: int, number: int, show: Callable[[], None], draws_itself: bool
+) -> Iterator[tuple[float, bool]]:
+    """The same for several agents, with their mean reward."""
+    game = ParallelEnvironments(lambda: env, task.interface, [seed + number] * len(task.agents), owned=False)
+    observations, starts, ended = game.reset(), None, False
+    while not ended:
+        show()
+        step = game.step(actor.go_on(observations, game.masks, starts))
+        observations, starts = step.observations, step.starts
+        yield float(step.rewards.mean()), (ended := bool(starts.all()))
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from acktr.common.episodes import Episode
+from acktr.common.steering import Request
 from acktr.runner import Rollout
 
 Interruptible = Callable[[], contextlib.AbstractContextManager[None]]  # where a signal may end the run
@@ -57,6 +58,8 @@ class UpdateReport(NamedTuple):
     rewards: np.ndarray  # before any normalising, and without an offset that is no part of the task
     episodes: list[Episode]
     largest_observation: float  # looked for only if a step was skipped
+    reward_range: tuple[float, float] = (0, 0)  # the least and the greatest raw reward
+    saturated: float = 0  # as in the rollout
 
     @classmethod
     def of(
@@ -71,9 +74,9 @@ class UpdateReport(NamedTuple):
         """Leaves out the rows that are no transitions."""
         values, returns, rewards = (rows[rollout.valid] for rows in (rollout.values, returns, rewards))
         largest = float(np.abs(rollout.observations).max()) if actor.skip or critic_skip else math.nan
-        return cls(
-            actor, critic_skip, advantage_variance, values, returns, rewards, rollout.episodes, largest
-        )
+        raw = rollout.rewards[rollout.valid].tolist()
+        seen = rollout.episodes, largest, (min(raw, default=0), max(raw, default=0)), rollout.saturated
+        return cls(actor, critic_skip, advantage_variance, values, returns, rewards, *seen)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -99,7 +102,15 @@ class UpdateReport(NamedTuple):
             rewards=np.concatenate([part.rewards for part in parts]),
             episodes=[episode for part in parts for episode in part.episodes],
             largest_observation=max(part.largest_observation for part in parts),
+            reward_range=(min(p.reward_range[0] for p in parts), max(p.reward_range[1] for p in parts)),
+            saturated=mean(lambda part: part.saturated),
         )
+
+    @property
+    def explained_variance(self) -> float:
+        returns = self.returns.astype(float)
+        variance = returns.var()
+        return float(1 - (returns - self.values).var() / variance) if variance > 0 else math.nan
 
     @property
     def skipped(self) -> str:
@@ -127,6 +138,9 @@ class Trainer(Protocol):
         """Opens the environments unless they are open, and returns their back end."""
 
     def update(self, plan: UpdatePlan, interruptible: Interruptible) -> UpdateReport: ...
+
+    def reach(self, request: Request, steps: int) -> list[Any]:
+        """The answers of the environments, which must be open and be Python objects."""
 
     def arrays(self) -> Mapping[str, np.ndarray]:
         """The values of the learner's state."""

@@ -10,6 +10,7 @@ from acktr.algorithm.interface import Interruptible, Learner, UpdatePlan, Update
 from acktr.algorithm.on_policy import OnPolicyLearner
 from acktr.algorithm.setup import Setup
 from acktr.common.randomness import GlobalRandomness
+from acktr.common.steering import Request
 from acktr.common.task import Task
 from acktr.common.vector import EnvironmentFault
 from acktr.config.schedules import Stream, seeds
@@ -51,6 +52,11 @@ class LocalTrainer:
             policy.preprocessor.adapt(rollout.observations, rollout.environments, self._setup.team)
         policy.refresh()
         return report
+
+    def reach(self, request: Request, steps: int) -> list[Any]:
+        assert self._runner
+        with self._randomness.in_force():
+            return self._runner.environments.reach(request)
 
     def arrays(self) -> Mapping[str, np.ndarray]:
         if not self._is_built:

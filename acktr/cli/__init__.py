@@ -13,6 +13,7 @@ from acktr.cli.flags import Parser
 from acktr.cli.play import add_play_command
 from acktr.cli.plot import add_plot_command
 from acktr.cli.train import add_train_command, train_as_baselines
+from acktr.cli.tune import add_tune_command
 from acktr.errors import EXPECTED, CurvatureWarning, InputError, RunWarning
 from acktr.runtime.output import say
 
@@ -65,6 +66,7 @@ def _parser(shows_all: bool) -> Parser:
     add_play_command(commands)
     add_plot_command(commands)
     add_export_command(commands)
+    add_tune_command(commands)
     add_bench_command(commands, shows_all)
     return parser
 

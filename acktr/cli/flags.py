@@ -23,7 +23,8 @@ class Parser(argparse.ArgumentParser):
         parsed, unknown = super().parse_known_args(*arguments, **options)
         if unknown:
             known = [flag for action in self._actions for flag in action.option_strings]
-            hint = suggestion(unknown[0].partition("=")[0], known) if unknown[0].startswith("-") else ""
+            flags = dict.fromkeys(word.partition("=")[0] for word in unknown if word.startswith("--"))
+            hint = "".join(suggestion(flag, known) for flag in flags)
             self.error(f"unrecognized arguments: {' '.join(unknown)}", hint)
         return parsed, unknown
 

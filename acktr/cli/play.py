@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from acktr.cli.flags import Subcommands, add_command
-from acktr.cli.trained_agent import add_episode_flags, load_agent, show_score
+from acktr.cli.trained_agent import add_episode_flags, load_agent
 from acktr.runtime.files import user_path
-from acktr.runtime.output import say
+from acktr.runtime.output import say, show_number
 
 
 def add_play_command(commands: Subcommands) -> None:
@@ -28,4 +28,4 @@ def _play(
     returns = load_agent(**source).play(
         episodes, video=video, seed=seed, deterministic=not sample, max_steps=max_steps
     )
-    say(f"Returns: {'; '.join(map(show_score, returns))}." + (f" Wrote {video}." if video else ""))
+    say(f"Returns: {'; '.join(map(show_number, returns))}." + (f" Wrote {video}." if video else ""))

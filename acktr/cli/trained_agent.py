@@ -60,7 +60,3 @@ def load_agent(path: Path, env: str | None, network: str | None, **settings: Any
     from acktr.agent import ACKTR
 
     return ACKTR.load(path, env, network, **settings)
-
-
-def show_score(value: float) -> str:
-    return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.3g}"

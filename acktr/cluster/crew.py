@@ -4,7 +4,8 @@ import contextlib
 import dataclasses
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -13,10 +14,11 @@ from ray.exceptions import RayError
 
 from acktr.algorithm.interface import Interruptible, UpdatePlan, UpdateReport
 from acktr.cluster.connection import Connection, connect
-from acktr.cluster.member import Answer
 from acktr.cluster.project import Project, Work
 from acktr.cluster.roster import START_SECONDS, Lost, Roster, look_for_signal
 from acktr.common.cores import usable_cores
+from acktr.common.processes import packed_request
+from acktr.common.steering import Request
 from acktr.errors import InputError, RunWarning, TrainingError
 from acktr.runs.state import RunState
 
@@ -50,11 +52,14 @@ class Crew:
             raise InputError(message) from error
         self._policy, self._stopwatch = run.policy, run.stopwatch
         self._address, self._settings = address, settings
-        self._start, self._optimizers = dataclasses.replace(start, arrays={}), start.named("optimizer/")
+        # The task travels in the recipe, and evaluations stay here.
+        theirs = dataclasses.replace(settings, wrappers=(), eval_env="")
+        self._start = dataclasses.replace(start, arrays={}, settings=theirs)
+        self._optimizers = start.named("optimizer/")
         self._connection: Connection | None = None
         self._roster: Roster | None = None
         self._has_learned = False  # the members have newer optimizers than the driver
-        self._next_admission = 0.0
+        self._next_admission, self._briefed_at = 0.0, 0
 
     def start(self, backend: str, steps: int) -> str:
         """The workers are hired at the first update, where a signal can end the wait for them."""
@@ -73,11 +78,18 @@ class Crew:
 
     def update(self, plan: UpdatePlan, interruptible: Interruptible) -> UpdateReport:
         look_for_signal(interruptible)  # here no member is in the middle of an update
-        answers = self._insist(plan, interruptible)
+        answers = self._insist(lambda member: member.update.remote(plan), plan.steps, interruptible)
         self._policy.assign(answers[0].policy)
         self._policy.masked, self._has_learned = any(answer.masked for answer in answers), True
         self._stopwatch.lap("other", answers[0].seconds)
         return UpdateReport.join([answer.report for answer in answers])
+
+    def reach(self, request: Request, steps: int) -> list[Any]:
+        letter = packed_request(request)
+        answers = self._insist(lambda member: member.reach.remote(letter), steps, contextlib.nullcontext)
+        for refusal in (answer for answer in answers if isinstance(answer, InputError)):
+            raise refusal
+        return [one for share in answers for one in share]
 
     def arrays(self) -> Mapping[str, np.ndarray]:
         """Those of the first member that answers, or else the last that any gave."""
@@ -101,36 +113,35 @@ class Crew:
         self._dismiss()
         self._connection = None
 
-    def _insist(self, plan: UpdatePlan, interruptible: Interruptible) -> list[Answer]:
+    def _insist(self, call: Callable[[Any], Any], steps: int, interruptible: Interruptible) -> list[Any]:
+        """Makes the call of each member, and of new ones if any is lost."""
         losses = 0
         while True:
             try:
-                return self._attempt(plan, interruptible)
+                return self._attempt(call, steps, interruptible)
             except Lost as loss:
                 self._dismiss()  # the others may be at different points of the update
                 if (losses := losses + 1) == _MAX_LOSSES_IN_A_ROW:
-                    message = f"Workers were lost {losses} times in a row at step {plan.steps:,}. {loss}"
+                    message = f"Workers were lost {losses} times in a row at step {steps:,}. {loss}"
                     raise TrainingError(message) from None
-                _warn(f"A worker was lost at step {plan.steps:,}, and is being replaced. {loss}")
+                _warn(f"A worker was lost at step {steps:,}, and is being replaced. {loss}")
             except BaseException:
                 self._dismiss()
                 raise
 
-    def _attempt(self, plan: UpdatePlan, interruptible: Interruptible) -> list[Answer]:
+    def _attempt(self, call: Callable[[Any], Any], steps: int, interruptible: Interruptible) -> list[Any]:
         assert self._connection
-        settings, roster, tracing = self._settings, self._roster, START_SECONDS
+        settings, roster = self._settings, self._roster
         if roster is None:
             roster = self._roster = Roster(
                 self._connection, settings.workers, settings.device, settings.env_timeout
             )
             roster.await_placement(interruptible)
-            self._brief(roster, plan.steps, interruptible)
+            self._brief(roster, steps, interruptible)
         elif time.monotonic() > self._next_admission and roster.admit():
-            self._brief(roster, plan.steps, interruptible)
-        else:
-            tracing = 0
-        calls = [member.update.remote(plan) for member in roster.members]
-        return roster.gather(calls, interruptible, tracing)
+            self._brief(roster, steps, interruptible)
+        tracing = START_SECONDS if steps == self._briefed_at else 0
+        return roster.gather([*map(call, roster.members)], interruptible, tracing)
 
     def _brief(self, roster: Roster, steps: int, interruptible: Interruptible) -> None:
         members, wanted = roster.members, self._settings.workers
@@ -145,6 +156,7 @@ class Crew:
         brief = ray.put(start), *self._recipe, self._backend
         starts = [member.start.remote(*brief, rank, members) for rank, member in enumerate(members)]
         roster.gather(starts, interruptible, START_SECONDS)
+        self._briefed_at = steps
         self._next_admission = time.monotonic() + _SECONDS_BETWEEN_ADMISSIONS
 
     def _dismiss(self) -> None:

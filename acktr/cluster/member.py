@@ -14,6 +14,7 @@ from acktr.algorithm.interface import UpdatePlan, UpdateReport
 from acktr.cluster import keep_to_own_resources
 from acktr.cluster.exchange import Exchange, Label, Mailbox
 from acktr.common import imports
+from acktr.errors import InputError
 from acktr.runs.restore import make_policy
 from acktr.runs.snapshot import Snapshot
 from acktr.runtime import loading
@@ -81,6 +82,13 @@ class Member:
         policy = {} if self._team.rank else self._policy.arrays()
         stopwatch.lap("other")
         return Answer(report, stopwatch.seconds, self._policy.masked, policy)
+
+    def reach(self, letter: bytes) -> list[Any] | InputError:
+        """A refusal is an answer too, so that the team outlives it."""
+        try:
+            return self._trainer.reach(imports.unpack(letter, None), 0)
+        except InputError as refusal:
+            return refusal
 
     def optimizers(self) -> Mapping[str, np.ndarray]:
         return self._trainer.arrays()

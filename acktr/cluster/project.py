@@ -99,13 +99,15 @@ def _import_paths(settings: Settings) -> list[str]:
 
 
 def _arguments(settings: Settings) -> list[Any]:
-    own = (imports.parse_call(wrapper)[1:] for wrapper in settings.wrappers)
+    own = (
+        getattr(wrapper, "target", None) or imports.parse_call(wrapper)[1:] for wrapper in settings.wrappers
+    )
     return [arguments_in(settings.env_kwargs), *own]
 
 
 def _mentions_of(works: Sequence[Work]) -> mentions.Mentions:
     parts = [
-        (task.name, task._source, network, _import_paths(settings), _arguments(settings))
+        (task.name, task.source, network, _import_paths(settings), _arguments(settings))
         for task, settings, network in works
     ]
     return mentions.in_objects(*(item for part in parts for item in part))

@@ -29,21 +29,26 @@ def is_complete(values: Mapping[str, Any]) -> bool:
 
 def read_config(path: Path) -> dict[str, Any]:
     """A TOML file of settings, which may also name the `env` and the `preset`."""
+    values = read_toml(path)
     try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise InputError("a config file is at most 1 MiB.")
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         names = {key: convert(key, str, values.pop(key)) for key in ("env", "preset") if key in values}
         # Format 1 has no such key, but lists exactly the settings that it had.
         version = values.pop(FORMAT_KEY, 1 if is_complete(SINCE_FORMAT_1 | values) else FORMAT_VERSION)
         if not isinstance(version, int):
             raise InputError(f"{FORMAT_KEY} must be a whole number, not {version!r}.")
         return names | checked_settings(upgraded(values, version))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise InputError(f"{path}: a config file is at most 1 MiB.")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None

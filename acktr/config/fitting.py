@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from acktr.common import imports
-from acktr.common.factory import Customisation
+from acktr.common.factory import Customisation, from_script
 from acktr.common.observations import SMALLEST_IMAGE
 from acktr.common.task import EnvLike, Task
 from acktr.config.presets import PRESETS, default_preset, resolve_preset
@@ -17,24 +17,29 @@ from acktr.config.values import arguments_in, checked_settings
 from acktr.errors import InputError
 
 MAX_ROLLOUT_BYTES = 2**32
-_ENVIRONMENT_SETTINGS = ("env_kwargs", "wrappers", "frame_stack", "action_masks")
+_ENVIRONMENT_SETTINGS = ("env_kwargs", "wrappers", "frame_stack", "action_masks", "info_keys")
 
 
 def by_name(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Checked settings, in which import paths stand for a network function and for wrappers."""
+    """Checked settings, in which import paths stand for a network function, wrappers and an `eval_env`."""
     named = dict(values)
     if callable(network := named.get("network")):
         named["network"] = imports.path_of(network) or UNNAMED_NETWORK
     if isinstance(wrappers := named.get("wrappers"), list | tuple):
-        named["wrappers"] = [imports.path_of(w) if callable(w) else w for w in wrappers]
-        if None in named["wrappers"]:
-            raise InputError("A wrapper that has no import path, such as a lambda, belongs in a factory.")
+        named["wrappers"] = [_name_of(w) if callable(w) else w for w in wrappers]
+    if not isinstance(other := named.get("eval_env", ""), str):
+        named["eval_env"] = "" if other is None else _name_of(other)
     return checked_settings(named)
+
+
+def _name_of(target: Any) -> str:
+    return imports.path_of(target) or imports.StandIn.of(target)
 
 
 def make_task(env: EnvLike, values: Mapping[str, Any]) -> Task:
     chosen = {name: value for name, value in values.items() if name in _ENVIRONMENT_SETTINGS}
     chosen["env_kwargs"] = arguments_in(chosen.get("env_kwargs", {}))
+    chosen["wrappers"] = tuple(from_script(text, "wrappers") for text in chosen.get("wrappers", ()))
     return Task(env, Customisation(**chosen))
 
 
@@ -88,13 +93,15 @@ def fit(task: Task, settings: Settings, given: Mapping[str, Any]) -> Settings:
         settings.network != "mlp" or settings.recurrent != "none" or settings.shared_trunk
     ):
         raise InputError("paper_inputs is for separate MLPs with no recurrent cell.")
-    if task.fixed_count and settings.eval_every:
-        raise InputError("eval_every needs environments of its own. Pass an id or a factory.")
+    if task.fixed_count and settings.eval_every and not settings.eval_env:
+        raise InputError("eval_every needs environments of its own. Pass an id or a factory, or an eval_env.")
     if task.fixed_count and given.get("num_envs", task.fixed_count) != task.fixed_count:
         raise InputError(
             f"num_envs is {settings.num_envs}, but the given environment has {task.fixed_count}."
         )
-    count = task.fixed_count or settings.num_envs
+    count = task.fixed_count or task.whole_games(settings.num_envs)
+    if given.get("num_envs", count) != count:
+        raise InputError(f"num_envs counts agents, {len(task.agents)} to an environment. Try {count}.")
     if settings.whole_episodes and (count > 1 or settings.network != "mlp" or settings.recurrent != "none"):
         raise InputError(
             "whole_episodes is for one environment and an MLP with no recurrent cell. Turn it off."

@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,7 +32,19 @@ def checked_settings(values: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(
             f"network must be one of {', '.join(NETWORKS)} or module:function, not {network!r}.{hint}"
         )
+    _require_loggable(converted.get("info_keys", ()))
     return converted
+
+
+def _require_loggable(keys: Sequence[str]) -> None:
+    """They become headings of CSV files, whose readers ignore case and spacing."""
+    for key in keys:
+        if not (key and key.isprintable()):
+            raise InputError(f"info_keys must be names on one line, not {key!r}.")
+    headings = ["_".join(key.strip('"').lower().split()) for key in keys]
+    for key, heading in zip(keys, headings, strict=True):
+        if headings.count(heading) > 1:
+            raise InputError(f"info_keys has {key} twice, or two keys that differ only in case or spacing.")
 
 
 def parse_value(text: str) -> Any:
@@ -61,7 +73,7 @@ def convert(name: str, kind: Any, value: Any) -> Any:
     if kind is str:
         if not isinstance(value, str):
             raise InputError(f"{name} must be text, not {value!r}.")
-        return value.strip()
+        return value if value == value.strip() else value.strip()  # which keeps a `StandIn` whole
     if kind is bool:
         if not isinstance(value, bool):
             raise InputError(f"{name} must be true or false, not {value!r}.")

@@ -73,6 +73,9 @@ class Weights:
     def has(self, name: str) -> bool:
         return name in (self._stored or ())
 
+    def stored(self, name: str) -> np.ndarray | None:
+        return (self._stored or {}).get(name)
+
     def value(self, name: str, shape: Sequence[int], fresh: Callable[[], Any]) -> Any:
         if self._stored is None:
             return fresh()

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -13,9 +13,12 @@ import numpy as np
 
 from acktr.config.files import SINCE_FORMAT_1
 from acktr.config.settings import ADJUSTABLE
+from acktr.config.values import checked_settings
 from acktr.errors import InputError
 from acktr.plotting import axes, records
 from acktr.plotting.records import Record
+from acktr.runs.folder import RunFolder
+from acktr.runs.metrics import EVALUATED, column_of
 
 MAX_FILE_MIB = 64  # for a file that is not of one of our runs, and so may be anything
 # A preset only names settings that are compared themselves. The budget counts, as it shapes the schedules.
@@ -38,6 +41,7 @@ class LoggedRun(NamedTuple):
     curves: dict[str, Curve]  # none is empty
     has_episodes: bool  # if not, "return" is the mean that its trainer logged
     frames_per_step: int  # what its episodes' lengths were divided by
+    resumes: Mapping[str, np.ndarray] = {}  # where it was resumed, on each axis
 
 
 class Group(NamedTuple):
@@ -51,6 +55,8 @@ def read_groups(paths: Sequence[Path], x: Literal["steps", "time"], window: int)
     groups: dict[tuple[str, str], list[LoggedRun]] = {}
     for run in runs:
         groups.setdefault((run.env, _label(run, [r for r in runs if r.env == run.env])), []).append(run)
+    if len(runs) == 1 and runs[0].settings is not None:  # there is nothing to tell it from
+        return [Group(runs[0].env, runs[0].path.name, runs)]
     return [Group(env, label, groups[env, label]) for env, label in sorted(groups)]
 
 
@@ -94,7 +100,8 @@ def _read_run(path: Path, files: Sequence[Path], x: str, window: int) -> LoggedR
     for file in files:
         if not config and file.exists() and file.stat().st_size > MAX_FILE_MIB * 2**20:
             raise InputError(f"{file} is over the limit of {MAX_FILE_MIB} MiB: plot a shorter copy.")
-    logs = [records.read_record(file) for file in files]
+    own = [prefix + column_of(key) for key in _info_keys(config) for prefix in ("", EVALUATED)]
+    logs = [records.read_record(file, own) for file in files]
     monitors = [log for log in logs if log.is_monitor]
     progress = next((log for log in logs if log.columns and not log.is_monitor), None)
     envs = sorted({monitor.env for monitor in monitors if monitor.env and not _is_evaluation(monitor)})
@@ -109,7 +116,18 @@ def _read_run(path: Path, files: Sequence[Path], x: str, window: int) -> LoggedR
     env = str(config.get("env") or next(iter(envs), "Unnamed environment"))
     settings = {key: value for key, value in config.items() if key not in _BOOKKEEPING} if config else None
     drawn = {name: curve for name, curve in curves.items() if len(curve.x)}
-    return LoggedRun(path, env, settings, drawn, bool(monitors), frames)
+    return LoggedRun(path, env, settings, drawn, bool(monitors), frames, _resumes(path, progress))
+
+
+def _info_keys(config: Mapping[str, Any]) -> list[str]:
+    return list(checked_settings({"info_keys": config.get("info_keys", [])})["info_keys"])
+
+
+def _resumes(path: Path, progress: Record | None) -> dict[str, np.ndarray]:
+    steps, known = np.array(RunFolder(path).resumes(), float), axes.of_progress(progress) if progress else {}
+    if known.keys() != {"steps", "time"}:
+        return {}
+    return {"steps": steps, "time": np.interp(steps, known["steps"], known["time"])}
 
 
 def _progress_curves(progress: Record, axis: str) -> dict[str, Curve]:

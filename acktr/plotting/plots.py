@@ -1,22 +1,26 @@
 """Draws learning curves and the diagnostics sheet."""
 
 import contextlib
+import io
 import math
+import os
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
 from acktr.errors import InputError, require_range
 from acktr.plotting.curves import Curve, Group, read_groups
-from acktr.runtime.files import replacing, user_path
+from acktr.plotting.records import OWN
+from acktr.runs.metrics import EVALUATED, SUCCESS_RATE
+from acktr.runtime.files import PathLike, replacing, user_path
 
 _DIAGNOSTICS = {
     "kl": "KL per update",
@@ -35,11 +39,7 @@ def plot(
     """Writes the learning curves to `out` and any diagnostics beside it. Returns the files written."""
     if out.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"{out} has no known image suffix: end it in .png, .svg or .pdf.")
-    if not paths:
-        raise InputError("There is nothing to plot: give a run folder.")
-    require_range("window", window, least=1)
-    out = user_path(out)
-    groups = read_groups([user_path(path) for path in paths], x, window)
+    out, groups = user_path(out), _groups_in(paths, x, window)
     figures = {out: learning_figure(groups, x, window)}
     if sheet := diagnostics_figure(groups):
         figures[out.with_stem(f"{out.stem}-diagnostics")] = sheet
@@ -52,31 +52,74 @@ def plot(
     return list(figures)
 
 
+def plot_runs(
+    *paths: PathLike, x: Literal["steps", "time"] = "steps", window: int = 100, diagnostics: bool = False
+) -> Figure:
+    """The learning curves of run folders or logs, or their diagnostics, as `acktr plot` draws them.
+
+    A notebook shows the figure, and `figure.savefig` writes it.
+    """
+    groups = _groups_in(paths, x, window)
+    figure = diagnostics_figure(groups) if diagnostics else learning_figure(groups, x, window)
+    if figure is None:
+        raise InputError("These logs hold no diagnostics.")
+    return figure
+
+
+def _groups_in(paths: Sequence[PathLike], x: Literal["steps", "time"], window: int) -> list[Group]:
+    if not paths:
+        raise InputError("There is nothing to plot: give a run folder.")
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise InputError("Give each run as the path of its folder, which learn(out=…) has written.")
+    if x not in ("steps", "time"):
+        raise InputError(f"x must be steps or time, not {x!r}.")
+    require_range("window", window, least=1)
+    return read_groups([user_path(path) for path in paths], x, window)
+
+
+class _Figure(Figure):
+    """A notebook would show a plain one only once pyplot has been used."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
+class _Quantity(NamedTuple):
+    label: str
+    trained: str  # the names of its curves
+    evaluated: str
+
+
+_RETURN = _Quantity("Episode return", "return", "eval_return")
+
+
+def _quantities(groups: Sequence[Group]) -> list[_Quantity]:
+    """The return, and whatever else any run has logged of its episodes."""
+    names = {name for group in groups for run in group.runs for name in run.curves}
+    own = sorted({name.removeprefix(OWN).removeprefix(EVALUATED) for name in names if name.startswith(OWN)})
+    success = _Quantity("Success rate", SUCCESS_RATE, EVALUATED + SUCCESS_RATE)
+    return [_RETURN, success, *(_Quantity(name, OWN + name, OWN + EVALUATED + name) for name in own)]
+
+
 def learning_figure(groups: Sequence[Group], x: str, window: int) -> Figure:
-    drawn = _panels(groups, ["return", "eval_return"])
-    panels = sorted(drawn | {(group.env, x) for group in groups if group.env not in dict(drawn)})
+    panels = [(*place, kind) for kind in _quantities(groups) for place in _panels(groups, kind[1:])]
+    drawn = {env for env, _, kind in panels if kind is _RETURN}
+    panels += [(env, x, _RETURN) for env in {group.env for group in groups} - drawn]
+    panels.sort(key=lambda panel: (panel[0], _quantities(groups).index(panel[2]), panel[1]))
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
-    height = 4.1 + 0.2 * max(sum(len(_wrap(g.label)) for g in groups if g.env == env) for env, _ in panels)
-    figure = Figure((max(7, 5 * columns), height * rows), layout="constrained")
-    for index, (env, axis) in enumerate(panels):
-        axes, entries = figure.add_subplot(rows, columns, index + 1), []
-        for group, color in _colored(groups, env):
-            seeds = _curves(group, "return", axis)
-            _draw_seeds(axes, seeds, color)
-            for curve in _curves(group, "eval_return", axis):
-                shown = _spread(len(curve.x), _MAX_EVALUATIONS)
-                axes.plot(curve.x[shown], curve.y[shown], "o", color=color, ms=3, mfc="none", mew=0.7)
-            if seeds or not _panels([group], ["return"]):
-                entries.append((group.label, len(seeds), color))
-        axes.set_ylabel("Episode return")
-        _finish(axes, env, axis, "No finished episode yet")
-        _add_legend(axes, entries, loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=4.2)
+    height = 4.1 + 0.2 * max(sum(len(_wrap(g.label)) for g in groups if g.env == env) for env, *_ in panels)
+    figure = _Figure((max(7, 5 * columns), height * rows), layout="constrained")
+    for index, (env, axis, kind) in enumerate(panels):
+        _draw_panel(figure.add_subplot(rows, columns, index + 1), groups, env, axis, kind)
     sources = {run.has_episodes for group in groups for run in group.runs if "return" in run.curves}
     notes = {
         f"Returns are means of the last {window:,} episodes.": True in sources,
         "Runs without a monitor file show the mean that they logged.": False in sources,
         "Circles are evaluations.": bool(_panels(groups, ["eval_return"])),
+        "Dotted lines are resumes.": any(len(r.resumes.get(x, ())) for group in groups for r in group.runs),
     }
     for group in groups:
         for frames in sorted({run.frames_per_step for run in group.runs} - {1}):
@@ -85,13 +128,39 @@ def learning_figure(groups: Sequence[Group], x: str, window: int) -> Figure:
     return figure
 
 
+def _draw_panel(axes: Axes, groups: Sequence[Group], env: str, axis: str, kind: _Quantity) -> None:
+    entries = []
+    for group, color in _colored(groups, env):
+        seeds = _curves(group, kind.trained, axis)
+        _draw_seeds(axes, seeds, color)
+        for curve in _curves(group, kind.evaluated, axis):
+            shown = _spread(len(curve.x), _MAX_EVALUATIONS)
+            axes.plot(curve.x[shown], curve.y[shown], "o", color=color, ms=3, mfc="none", mew=0.7)
+        if seeds:
+            _mark_resumes(axes, group, axis, color)
+        if seeds or (kind is _RETURN and not _panels([group], ["return"])):
+            entries.append((group.label, len(seeds), color))
+    axes.set_ylabel(kind.label, parse_math=False)
+    if kind.trained == SUCCESS_RATE:
+        axes.set_ylim(-0.03, 1.03)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    _finish(axes, env, axis, "No finished episode yet")
+    _add_legend(axes, entries, loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=4.2)
+
+
+def _mark_resumes(axes: Axes, group: Group, axis: str, color: Any) -> None:
+    for run in group.runs:
+        for place in run.resumes.get(axis, ()):
+            axes.axvline(place, color=color, linestyle=":", linewidth=0.8)
+
+
 def diagnostics_figure(groups: Sequence[Group]) -> Figure | None:
     """Four panels for each environment, or None if no run logged any of them."""
     panels = sorted(_panels(groups, list(_DIAGNOSTICS)))
     if not panels:
         return None
     shape, size = ((2, 2), (10, 7.0)) if len(panels) == 1 else ((1, 4), (15, 3.8 * len(panels)))
-    figure = Figure(size, layout="constrained")
+    figure = _Figure(size, layout="constrained")
     sections = figure.subfigures(len(panels), squeeze=False)
     for (env, axis), section in zip(panels, sections.flat, strict=True):
         section.suptitle(env, parse_math=False, fontweight="bold")

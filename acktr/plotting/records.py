@@ -21,6 +21,8 @@ _SPELLINGS = {
     "return": "eprewmean rollout/return_history mean_episode_reward mean_100_episode_reward ep_reward_mean "
     "ep_rewmean rollout/ep_rew_mean",
     "eval_return": "eval_return eval/mean_reward",
+    "success_rate": "success_rate rollout/success_rate",
+    "eval_success_rate": "eval_success_rate eval/success_rate",
     "kl": "kl approxkl loss/approxkl meankl loss_kl train/approx_kl train/kl_divergence_loss",
     "entropy": "policy_entropy loss/policy_entropy loss_ent entropy train/entropy_loss",
     "explained": "explained_variance misc/explained_variance EVBefore ev_tdlam_before "
@@ -28,6 +30,7 @@ _SPELLINGS = {
     **{name: name for name in ("max_kl", "scale", *_EPISODE)},
 }
 _QUANTITIES = {spelling(word): name for name, words in _SPELLINGS.items() for word in words.split()}
+OWN = "own:"
 _MISSING = {"", "-", "na", "n/a", "none", "null"}
 _SUMMARIES = ("total", "sum", "mean", "average")
 
@@ -45,11 +48,12 @@ class Record(NamedTuple):
         return "r" in self.columns
 
 
-def read_record(path: Path) -> Record:
+def read_record(path: Path, own: Collection[str] = ()) -> Record:
+    """The `own` columns are the user's. They become `OWN` and their heading, whatever that might spell."""
     try:
         table = Table.find(path, _are_headings) or _headless_monitor(path)
         if table:
-            return _described(table, _columns(table))
+            return _described(table, _columns(table, own))
         if is_empty(path):  # the run has only just started
             return Record(path, {})
     except OSError as error:
@@ -76,7 +80,7 @@ def _headless_monitor(path: Path) -> Table | None:
     return None
 
 
-def _columns(table: Table) -> dict[str, np.ndarray]:
+def _columns(table: Table, own: Collection[str]) -> dict[str, np.ndarray]:
     spellings = [spelling(heading) for heading in table.headings]
     is_monitor = {*_EPISODE} <= {*spellings}
     names = {
@@ -84,6 +88,8 @@ def _columns(table: Table) -> dict[str, np.ndarray]:
         for word, name in _QUANTITIES.items()
         if word in spellings and (name in _EPISODE) == is_monitor
     }
+    if not is_monitor:
+        names |= {spellings.index(spelling(name)): OWN + name for name in own if spelling(name) in spellings}
     last = len(spellings) - 1
     final_counter = [*names].index(last) if names.get(last) in ("steps", "time", "t") else None
     values, previous = array.array("d"), None

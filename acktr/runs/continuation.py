@@ -18,10 +18,10 @@ from acktr.runtime.files import replacing
 _NUMBERS_SO_FAR = re.compile(r"[-+.,\d\0naife]*")  # what a row is made of, nan and inf included
 
 
-def prepare(path: Path, columns: Sequence[str], counter: str, last: float, comment: str = "") -> int:
+def prepare(path: Path, columns: Sequence[str], counter: str, last: float, comment: str = "") -> list[str]:
     """Leaves the log in the form that acktr writes, without the rows whose `counter` is past `last`.
 
-    Returns how many columns of the user's own follow `columns`.
+    Returns the headings that follow `columns`.
     """
     known = {spelling(name) for name in columns}
     table = Table.find(path, lambda found: len(known & {*found}) > 1) if path.exists() else None
@@ -44,7 +44,21 @@ def prepare(path: Path, columns: Sequence[str], counter: str, last: float, comme
     if not path.exists() or path.read_bytes() != content:
         with replacing(path) as file:
             file.write(content)
-    return len(headings) - len(columns)
+    return headings[len(columns) :]
+
+
+def add_columns(path: Path, names: Sequence[str]) -> None:
+    """To a log that `prepare` has left in acktr's form. The rows so far get NaN there."""
+    table = Table.find(path, lambda found: "total_timesteps" in found or {"r", "l", "t"} <= {*found})
+    assert table
+    width, blanks = len(table.headings), ["nan"] * len(names)
+    rows = (row.cells for row in table.rows())
+    lines = (
+        _line([*cells[:width], *blanks, *cells[width:]] if len(cells) >= width else cells) for cells in rows
+    )
+    text = "".join([*(f"{line}\n" for line in table.preamble), _line([*table.headings, *names]), *lines])
+    with replacing(path) as file:
+        file.write(text.encode(errors="surrogateescape"))
 
 
 def _tidied(table: Table, columns: Sequence[str], counter: str, last: float) -> tuple[list[str], list[str]]:

@@ -135,6 +135,12 @@ class RunFolder:
             return int(json.loads((self.path / "summary.json").read_bytes())["steps"])
         return 0
 
+    def resumes(self) -> list[int]:
+        """The steps at which the run was opened again and went on."""
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            return [*map(int, json.loads((self.path / "summary.json").read_bytes())["resumed_at"])]
+        return []
+
     def write_checkpoint(self, snapshot: Snapshot) -> None:
         snapshot.write(self.checkpoint_path(snapshot.progress.steps))
         self.drop_old_checkpoints(snapshot.settings.keep_checkpoints)
@@ -180,6 +186,7 @@ class Home:
     folder: RunFolder
     steps: int = 0
     written: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # as in its config.toml
+    is_reopened: bool = False  # it was loaded from there, and has not trained since
     _fingerprint: tuple[int, ...] = ()
 
     def note(self, snapshot: Snapshot) -> None:

@@ -8,19 +8,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from acktr.common.episodes import Episode
-from acktr.config.settings import ADJUSTABLE
+from acktr.config.settings import ADJUSTABLE, Settings
 from acktr.errors import InputError, TrainingError
 from acktr.runs import archive
+from acktr.runs.diagnosis import diagnose
 from acktr.runs.folder import BEST, Home, RunFolder
 from acktr.runs.logs import Logs
-from acktr.runs.metrics import RECENT_EPISODES, Metrics
+from acktr.runs.metrics import RECENT_EPISODES, Metrics, info_columns
 from acktr.runs.snapshot import Snapshot
 
 TakeSnapshot = Callable[[bool], Snapshot]  # with the optimizers' state, or without
 
 
 @contextlib.contextmanager
-def keeping(home: Home, snapshot: TakeSnapshot, continues: bool, backend: str) -> Iterator["Keeper"]:
+def keeping(
+    home: Home, snapshot: TakeSnapshot, continues: bool, backend: Callable[[], str]
+) -> Iterator["Keeper"]:
     """However the block ends, the run is saved."""
     start, folder = snapshot(False), home.folder
     with folder.claimed(home if continues else None), contextlib.ExitStack() as stack:
@@ -44,6 +47,10 @@ def _close(logs: Logs, folder: RunFolder) -> None:
         pass
 
 
+def _scoring(settings: Settings) -> tuple[Any, ...]:
+    return (settings.eval_env, settings.eval_env_kwargs) if settings.eval_every else ()
+
+
 def _fixed(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in ADJUSTABLE}
 
@@ -63,12 +70,19 @@ def _naming_the_last_checkpoint(folder: RunFolder) -> Iterator[None]:
 
 
 class Keeper:
-    def __init__(self, home: Home, logs: Logs, snapshot: TakeSnapshot, start: Snapshot, backend: str) -> None:
+    def __init__(
+        self, home: Home, logs: Logs, snapshot: TakeSnapshot, start: Snapshot, backend: Callable[[], str]
+    ) -> None:
         self._home, self._folder, self._logs = home, home.folder, logs
         self._snapshot, self._backend = snapshot, backend
         self._settings, self._progress = start.settings, start.progress
         self._saved_at, self._best_score = time.monotonic(), self._score_to_beat(start)
         self._unsaved_best: Snapshot | None = None
+        steps = start.progress.steps
+        self._resumed_at = [at for at in self._folder.resumes() if at <= steps]
+        if home.is_reopened and 0 < steps < start.settings.steps and steps not in self._resumed_at:
+            self._resumed_at.append(steps)
+        home.is_reopened = False
 
     def _score_to_beat(self, start: Snapshot) -> float:
         """The best policy of another task, or by another kind of score, is set aside."""
@@ -78,7 +92,7 @@ class Keeper:
             return -math.inf
         if best.score is None:
             return -math.inf
-        if best.task == start.task and bool(best.settings.eval_every) == bool(start.settings.eval_every):
+        if best.task == start.task and _scoring(best.settings) == _scoring(start.settings):
             return best.score
         (self._folder.path / BEST).rename(self._folder.spare_path(f"best-until-{start.progress.steps}.zip"))
         return -math.inf
@@ -118,8 +132,14 @@ class Keeper:
                 "steps_per_second": progress.steps / progress.seconds if progress.seconds else 0.0,
                 "mean_return_100": progress.mean("score"),
                 "skipped_updates": progress.skipped_updates,
-                "backend": self._backend,
+                "backend": self._backend(),
                 "workers": self._settings.workers,
+                **info_columns(progress.figures(), ()),
+                "info": {
+                    key: mean for key, mean in progress.figures().items() if key in self._settings.info_keys
+                },
+                "findings": {finding.name: str(finding) for finding in diagnose(latest)},
+                "resumed_at": self._resumed_at,
             }
         )
         self._saved_at, self._unsaved_best = time.monotonic(), None

@@ -1,20 +1,23 @@
 """A run's logs: progress.csv, monitor.csv and TensorBoard's events."""
 
 import contextlib
+import errno
 import json
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.summary.writer import event_file_writer
 
 from acktr.common.episodes import Episode
+from acktr.common.infos import is_number
 from acktr.runs import continuation
-from acktr.runs.metrics import Metrics, Progress
+from acktr.runs.metrics import MONITOR_COLUMNS, Metrics, Progress, column_of
+from acktr.runs.tables import spelling
 
 
 class Logs:
@@ -23,22 +26,17 @@ class Logs:
     def __init__(self, folder: Path, env: str | None, progress: Progress, interval: int) -> None:
         self._interval = interval
         self._unwritten: Metrics | None = None
-        about = json.dumps({"t_start": time.time(), "env_id": env})
-        rows, episodes = folder / "progress.csv", folder / "monitor.csv"
-        # The columns that the user has added stay empty in new rows.
-        added = continuation.prepare(rows, Metrics._fields, "total_timesteps", progress.steps)
-        self._row_end = "," * added + "\n"
         # The space after the # is baselines'. It tells this file from one that counts Atari's frames.
-        added = continuation.prepare(episodes, ("r", "l", "t"), "t", round(progress.seconds, 6), f"# {about}")
-        self._episode_end = "," * added + "\n"
+        about = "# " + json.dumps({"t_start": time.time(), "env_id": env})
+        rows, episodes = folder / "progress.csv", folder / "monitor.csv"
+        further = continuation.prepare(rows, Metrics._fields, "total_timesteps", progress.steps)
+        of_episodes = continuation.prepare(episodes, MONITOR_COLUMNS, "t", round(progress.seconds, 6), about)
         with contextlib.ExitStack() as stack:
-            self._progress = stack.enter_context(rows.open("a", newline=""))
-            self._monitor = stack.enter_context(episodes.open("a", newline=""))
-            events = folder / f"events.out.tfevents.{time.time_ns()}.acktr"
-            self._events = RecordWriter(stack.enter_context(events.open("wb")))
-            self._event(file_version="brain.Event:2")
+            self._progress = stack.enter_context(contextlib.closing(_CsvLog(rows, further)))
+            self._monitor = stack.enter_context(contextlib.closing(_CsvLog(episodes, of_episodes)))
+            self._events = stack.enter_context(contextlib.closing(_EventLog(folder)))
             # TensorBoard drops the earlier files' events from this step on.
-            self._event(step=progress.steps + 1, session_log=SessionLog(status=SessionLog.START))
+            self._events.add(step=progress.steps + 1, session_log=SessionLog(status=SessionLog.START))
             self._files = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -49,10 +47,10 @@ class Logs:
             self._write_row()
 
     def report(self, metrics: Metrics, episodes: Sequence[Episode]) -> None:
-        self._monitor.writelines(
-            f"{e.score!r},{e.length},{metrics.time:.6f}{self._episode_end}" for e in episodes
-        )
-        self._monitor.flush()
+        for episode in episodes:
+            figures = {column_of(key): repr(x) for key, x in episode.figures.items() if is_number(x)}
+            self._monitor.add([repr(episode.score), str(episode.length), f"{metrics.time:.6f}"], figures)
+        self._monitor.file.flush()
         self._unwritten = metrics
         if (
             metrics.nupdates == 1
@@ -63,26 +61,70 @@ class Logs:
 
     def sync(self) -> None:
         """Before a checkpoint, so that after a power cut the logs are not behind it."""
-        for file in (self._progress, self._monitor):
-            os.fsync(file.fileno())
+        for log in (self._progress, self._monitor):
+            os.fsync(log.file.fileno())
 
     def _write_row(self) -> None:
         metrics, self._unwritten = self._unwritten, None
         if metrics is None:
             return
         named = metrics._asdict()
-        cells = (
-            str(v) if isinstance(v, int) else f"{v:.6f}" if k == "time" else f"{v:.7g}"
+        cells = {
+            k: str(v) if isinstance(v, int) else f"{v:.6f}" if k == "time" else f"{v:.7g}"
             for k, v in named.items()
-        )
-        self._progress.write(",".join(cells) + self._row_end)
-        self._progress.flush()
+        }
+        self._progress.add([cells.pop(name) for name in Metrics._fields], cells)
+        self._progress.file.flush()
         step = named.pop("total_timesteps")
         values = [
             {"tag": name, "simple_value": value} for name, value in named.items() if not math.isnan(value)
         ]
-        self._event(step=step, summary={"value": values})
+        self._events.add(step=step, summary={"value": values})
 
-    def _event(self, **fields: Any) -> None:
-        self._events.write(Event(wall_time=time.time(), **fields).SerializeToString())
-        self._events.flush()
+
+class _CsvLog:
+    """After its fixed columns come further ones: the user's own, and any that a row has brought with it."""
+
+    def __init__(self, path: Path, further: Sequence[str]) -> None:
+        self._path, self.file = path, path.open("a", newline="")
+        self._further = [spelling(heading) for heading in further]
+        self._ours: set[str] = set()  # a row without one of these has nan, and leaves the user's empty
+
+    def add(self, fixed: Sequence[str], named: Mapping[str, str]) -> None:
+        if new := [name for name in named if spelling(name) not in self._further]:
+            self.file.close()
+            try:
+                continuation.add_columns(self._path, new)
+                self._further += map(spelling, new)
+            finally:
+                self.file = self._path.open("a", newline="")
+        cells = dict.fromkeys(self._ours, "nan") | {spelling(name): cell for name, cell in named.items()}
+        self._ours.update(cells)
+        self.file.write(",".join([*fixed, *(cells.get(name, "") for name in self._further)]) + "\n")
+
+    def close(self) -> None:
+        self.file.close()
+
+
+class _EventLog:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        with self._failing_as_files_do():
+            # Weights & Biases finds the logs by replacing this class in its module, so it is looked up now.
+            self._writer = event_file_writer.EventFileWriter(str(folder.absolute()))
+
+    def add(self, **fields: Any) -> None:
+        with self._failing_as_files_do():
+            self._writer.add_event(Event(wall_time=time.time(), **fields))
+            self._writer.flush()
+
+    def close(self) -> None:
+        with self._failing_as_files_do():
+            self._writer.close()
+
+    @contextlib.contextmanager
+    def _failing_as_files_do(self) -> Iterator[None]:
+        try:
+            yield
+        except event_file_writer.tf.errors.OpError as error:
+            raise OSError(errno.EIO, error.message.rpartition("; ")[2], str(self._folder)) from error

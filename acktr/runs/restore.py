@@ -55,7 +55,7 @@ def reopen(stored: Snapshot, env: EnvLike | None, given: Mapping[str, Any]) -> t
     settings = dataclasses.replace(stored.settings, **{**given, "env_kwargs": kwargs})
     if settings.device == "gpu" and settings.workers == 1 and "device" not in given:
         settings = dataclasses.replace(settings, device="auto")  # this machine may have none
-    if stored.env and not (env is None or isinstance(env, str) or callable(env)):  # made, as by `make_env`
+    if stored.env and _is_made(env):
         settings = dataclasses.replace(
             settings,
             env_kwargs=given.get("env_kwargs", {}),
@@ -69,10 +69,24 @@ def reopen(stored: Snapshot, env: EnvLike | None, given: Mapping[str, Any]) -> t
     if task:
         now = dataclasses.replace(now, env=task.name, registration=task.registration)
     if now.task != stored.task:
-        now.progress.episodes.clear()  # their scores are another task's
+        now.progress.forget_episodes()  # their scores are another task's
     if settings.steps != stored.settings.steps:
         now.progress.budget = min(now.progress.budget or settings.steps, settings.steps)
     return now, task
+
+
+def other_task(run: Snapshot, env: EnvLike, env_kwargs: Mapping[str, Any]) -> Task:
+    """Another environment for a trained policy. One that is ready-made is taken as it is."""
+    values = vars(run.settings) | {"env_kwargs": env_kwargs}
+    task = make_task(env, values | ({"wrappers": (), "frame_stack": 0} if _is_made(env) else {}))
+    show_as_trained(task, run)
+    require_fixed_units(task)
+    return task
+
+
+def _is_made(env: EnvLike | None) -> bool:
+    """Perhaps by `make_env`, and so within its wrappers."""
+    return not (env is None or isinstance(env, str) or callable(env))
 
 
 def network_function(name: str, given: Any) -> Any:

@@ -16,6 +16,7 @@ from acktr.config.values import checked_settings
 from acktr.errors import InputError
 from acktr.runs import archive, formats
 from acktr.runs.metrics import Progress
+from acktr.runs.vitals import Vitals
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Snapshot:
     def write(self, path: Path) -> None:
         described = dataclasses.asdict(dataclasses.replace(self, arrays={}, progress=Progress()))
         progress = {**vars(self.progress), "episodes": list(self.progress.episodes)}
+        progress["vitals"] = vars(self.progress.vitals)
         archive.write_archive(path, {**described, "progress": progress}, self.arrays)
 
     @classmethod
@@ -55,7 +57,8 @@ class Snapshot:
                 raise archive.DamagedFile(f"{path} holds no weights.")
             formats.upgrade(header, arrays)
             episodes = header["progress"].pop("episodes")
-            progress = Progress(**header["progress"])
+            vitals = Vitals.from_json(header["progress"].pop("vitals", {}))  # earlier runs kept none
+            progress = Progress(**header["progress"], vitals=vitals)
             progress.episodes += (Episode(*episode) for episode in episodes)
             try:
                 settings = Settings(**checked_settings(header["settings"]))

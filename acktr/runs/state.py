@@ -8,17 +8,18 @@ from typing import Any, Self
 import numpy as np
 
 from acktr.algorithm.interface import Trainer
+from acktr.common.factory import from_script
 from acktr.common.stopwatch import Stopwatch
 from acktr.common.task import EnvLike, Task
 from acktr.config import fitting
 from acktr.config.schedules import Stream, seeds
 from acktr.config.settings import ADJUSTABLE
-from acktr.config.values import files_in
+from acktr.config.values import checked_settings, files_in
 from acktr.errors import InputError
 from acktr.runs import stable_baselines
 from acktr.runs.folder import Home, RunFolder
 from acktr.runs.metrics import Progress
-from acktr.runs.restore import make_policy, reopen, show_as_trained, stored_task
+from acktr.runs.restore import make_policy, other_task, reopen, show_as_trained, stored_task
 from acktr.runs.snapshot import Snapshot
 from acktr.runtime.files import PathLike, user_path
 
@@ -35,6 +36,7 @@ class RunState:
         self.settings, self.progress, self.network = start.settings, start.progress, network
         self.origin = dataclasses.replace(start, arrays={}, score=None)  # for what training does not change
         self.known_task = task  # None until it is needed, since a loaded agent can act without one
+        self._evaluation_task: Task | None = None
         self.trainer: Trainer | None = None
         self.home: Home | None = None  # the run folder that `learn` may continue
         self.asked = self.progress.steps  # of `learn`, before the rounding up to whole rollouts
@@ -90,7 +92,7 @@ class RunState:
             )
         stored, home = _read(path, lambda: None if env is None else fitting.make_task(env, given)), None
         if path.is_dir():
-            home = Home(RunFolder(path.resolve()))
+            home = Home(RunFolder(path.resolve()), is_reopened=True)
             home.note(stored)
             given = home.follow_edits({"env_kwargs", "wrappers"} if env else set()) | given
         stored, task = reopen(stored, env, given)
@@ -103,6 +105,25 @@ class RunState:
     def require_task(self) -> Task:
         """A loaded run makes its task at the first call."""
         return self.known_task or self._adopt(stored_task(self.snapshot(with_optimizers=False)))
+
+    def task_like(self, env: EnvLike | None, env_kwargs: Mapping[str, Any]) -> Task:
+        """For evaluations: another environment, or the run's own, perhaps with other arguments."""
+        arguments = checked_settings({"env_kwargs": env_kwargs})["env_kwargs"]
+        if env is None and not arguments:
+            return self.require_task()
+        if env is None:
+            env, arguments = self.require_task().source, self.settings.env_kwargs | arguments
+        return other_task(self.snapshot(with_optimizers=False), env, arguments)
+
+    def evaluation_task(self) -> Task:
+        """That of the evaluations during training."""
+        if self._evaluation_task is None:
+            name = from_script(self.settings.eval_env, "eval_env")
+            task = self.task_like(getattr(name, "target", name or None), self.settings.eval_env_kwargs)
+            if task.is_made_as(self.require_task()):
+                raise InputError("eval_env is the very environment that is trained on. Make another one.")
+            self._evaluation_task = task
+        return self._evaluation_task
 
     def snapshot(self, with_optimizers: bool) -> Snapshot:
         arrays = self.policy.arrays()
@@ -125,7 +146,8 @@ class RunState:
         backend = self.settings.backend if self.settings.backend in task.backends() else "auto"
         possible = dataclasses.replace(self.settings, backend=backend)
         if task.fixed_count:
-            possible = dataclasses.replace(possible, eval_every=0, workers=1)
+            eval_every = possible.eval_every if possible.eval_env else 0
+            possible = dataclasses.replace(possible, eval_every=eval_every, workers=1)
         self.known_task, self.settings = task, fitting.fit(task, possible, {})
         return task
 

@@ -15,6 +15,11 @@ def say(text: str, stream: TextIO | None = None) -> None:
     write(stream or sys.stdout, f"{text}\n")
 
 
+def show_number(value: float) -> str:
+    """With three digits or more, and with an exponent only if it is tiny."""
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
 def write(stream: TextIO, text: str) -> None:
     encoding = getattr(stream, "encoding", None) or "utf-8"  # a console's may lack a letter of a name
     try:

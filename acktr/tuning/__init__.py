@@ -1,0 +1,1 @@
+"""`acktr tune`: searches for settings with Optuna, and checks the best on fresh seeds."""
