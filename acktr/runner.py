@@ -230,7 +230,7 @@ class Runner:
     def _saturation(self, outputs: np.ndarray) -> float:
         actions = self._policy.actions
         means = np.zeros(0) if actions.classes else outputs[:, actions.bounded]
-        return np.count_nonzero(np.abs(means) >= _AT_BOUND) / max(means.size, 1)
+        return int(np.count_nonzero(np.abs(means) >= _AT_BOUND)) / max(means.size, 1)
 
     def _look_again(self, move: _Move) -> _Move:
         """What acting has kept of a pass must agree with the normaliser."""

@@ -98,3 +98,7 @@ class Bandit(gym.Env):
         self.age += 1
         observation = np.float32(self.np_random.uniform(-1, 1, 1))
         return observation, float(self.pay(action, self.np_random)), self.age == self.length, False, self.info
+
+
+def second_pays(**options):
+    return Bandit(lambda action, _: action, **options)

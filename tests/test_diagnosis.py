@@ -1,15 +1,17 @@
 """Each finding comes from a task that is built to cause it, and healthy runs get none."""
 
 import dataclasses
+import itertools
 import json
 import math
+import re
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import toy_envs
-from reporting_envs import Bandit
+from reporting_envs import Bandit, second_pays
 
 from acktr import ACKTR
 from acktr.algorithm.interface import ActorReport, Skip, UpdatePlan, UpdateReport
@@ -36,10 +38,8 @@ def test_a_run_without_reward_says_so_at_its_end_and_after_loading(capsys):
 
 
 def test_a_policy_that_settles_for_a_sure_penny_has_collapsed_and_never_succeeds():
-    def make():
-        return Bandit(lambda action, _: action, info={"is_success": False})
-
-    assert findings(make, max_kl=0.3) == ["no_success", "entropy_collapsed"]
+    found = findings(lambda: second_pays(info={"is_success": False}), max_kl=0.3)
+    assert found == ["no_success", "entropy_collapsed"]
 
 
 def test_rewards_of_pure_noise_leave_the_critic_nothing_to_explain():
@@ -48,7 +48,7 @@ def test_rewards_of_pure_noise_leave_the_critic_nothing_to_explain():
 
 
 def test_a_tiny_learning_rate_keeps_the_kl_far_below_its_bound():
-    assert findings(toy_envs.Sides, learning_rate=1e-5)[:2] == ["no_progress", "kl_too_low"]
+    assert findings(second_pays, learning_rate=1e-5)[:2] == ["no_progress", "kl_too_low"]
 
 
 def test_equal_features_under_a_diagonal_curvature_throw_the_kl_far_above_its_bound():
@@ -71,17 +71,15 @@ def test_a_best_action_beyond_the_bounds_saturates_them():
 
 def test_observations_that_overflow_skip_steps():
     def make():
-        env = Bandit(lambda action, _: action)
-        return gym.wrappers.TransformObservation(
-            env, lambda x: x * (1e30 if env.np_random.random() < 0.003 else 1), BOX
-        )
+        factors = itertools.cycle([1] * 78 + [1e30] * 2)  # the first and the last observation of an episode
+        return gym.wrappers.TransformObservation(second_pays(), lambda seen: seen * next(factors), BOX)
 
-    assert findings(make, 20, normalize_observations=False, stats_interval=1)[0] == "skipped_steps"
+    assert findings(make, 12, normalize_observations=False, stats_interval=1)[0] == "skipped_steps"
 
 
-@pytest.mark.parametrize("env", [toy_envs.Sides, toy_envs.Echo])
+@pytest.mark.parametrize("env", [second_pays, toy_envs.Echo])
 def test_a_solved_task_is_healthy_although_its_entropy_and_kl_are_tiny(env):
-    assert findings(env, 60) == []
+    assert findings(env, 30, max_kl=0.3) == []
 
 
 def judged(env, scores, lengths=None, rewards=(0, 1), kl=1e-9, **vitals):
@@ -104,7 +102,9 @@ def test_the_returns_decide_whether_the_other_signs_count():
     assert not judged("CartPole-v1", flat[:9])  # too early to tell
     assert [*judged("CartPole-v1", flat)] == ["no_progress", "entropy_collapsed", "critic_explains_nothing"]
     assert [*judged("CartPole-v1", rising, solved_at=99)] == ["entropy_collapsed"]
-    assert "rose from 0.4" in judged("CartPole-v1", rising + flat)["return_fell"]
+    assert re.search(
+        r"from 0\.\d+ to 2\d\.\d, and then fell to 5\.", judged("CartPole-v1", rising + flat)["return_fell"]
+    )
 
 
 def test_a_step_that_was_shortened_on_purpose_is_no_finding():

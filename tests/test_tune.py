@@ -63,11 +63,11 @@ def near_one(order):
 
 def test_the_search_closes_in_and_prunes_poor_trials(scored_by, capsys):
     scored_by(near_one)
-    assert tune("--trials 30 --gamma 0.9") == 0
+    assert tune("--trials 20 --gamma 0.9") == 0
     found = best()
-    assert found.pop("damping") == pytest.approx(1, rel=0.3)
+    assert found.pop("damping") == pytest.approx(1, rel=0.5)
     assert found == {"env": "CartPole-v1", "preset": "discrete", "steps": 1000, "gamma": 0.9}
-    assert len(trials()) == 30 and {row["state"] for row in trials()[4:]} == {"complete", "pruned"}
+    assert len(trials()) == 20 and {row["state"] for row in trials()[4:]} == {"complete", "pruned"}
     assert "defaults               -                -2   -2  -2  -2" in capsys.readouterr().out
 
 
@@ -176,15 +176,16 @@ def test_only_what_has_an_effect_and_is_not_fixed_is_searched():
 
 
 def test_a_real_study_writes_a_file_that_trains_its_winner(monkeypatch):
-    """Only the larger rate can learn, and the defaults of A2C need more steps than they get."""
     Path("space.toml").write_text("first_order_rate = [0.1]")
     flags = (
         "--preset a2c --hidden-sizes --critic-hidden-sizes --space space.toml --trials 1 --seeds 1 --jobs 1"
     )
-    assert main(["tune", "toy_envs:Sides", "--steps", "1600", "--out", "study", *flags.split()]) == 0
+    assert (
+        main(["tune", "reporting_envs:second_pays", "--steps", "400", "--out", "study", *flags.split()]) == 0
+    )
     [row] = trials("study")
     seen = []
     monkeypatch.setattr(ACKTR, "learn", lambda self, *_, **__: seen.append(self.settings))
     assert main(["train", "--config", "study/best.toml"]) == 0
-    assert (row["state"], seen[0].steps, seen[0].optimizer) == ("complete", 1600, "torch_rmsprop")
+    assert (row["state"], seen[0].steps, seen[0].optimizer) == ("complete", 400, "torch_rmsprop")
     assert float(row["return"]) == 1

@@ -1,21 +1,18 @@
-"""A run's logs: progress.csv, monitor.csv and TensorBoard's events."""
+"""A run's logs: progress.csv and monitor.csv, and with them TensorBoard's events."""
 
 import contextlib
-import errno
 import json
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
-
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.summary.writer import event_file_writer
+from typing import Self
 
 from acktr.common.episodes import Episode
 from acktr.common.infos import is_number
 from acktr.runs import continuation
+from acktr.runs.events import EventLog
 from acktr.runs.metrics import MONITOR_COLUMNS, Metrics, Progress, column_of
 from acktr.runs.tables import spelling
 
@@ -34,9 +31,8 @@ class Logs:
         with contextlib.ExitStack() as stack:
             self._progress = stack.enter_context(contextlib.closing(_CsvLog(rows, further)))
             self._monitor = stack.enter_context(contextlib.closing(_CsvLog(episodes, of_episodes)))
-            self._events = stack.enter_context(contextlib.closing(_EventLog(folder)))
-            # TensorBoard drops the earlier files' events from this step on.
-            self._events.add(step=progress.steps + 1, session_log=SessionLog(status=SessionLog.START))
+            self._events = stack.enter_context(contextlib.closing(EventLog(folder)))
+            self._events.begin(progress.steps)
             self._files = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -75,11 +71,7 @@ class Logs:
         }
         self._progress.add([cells.pop(name) for name in Metrics._fields], cells)
         self._progress.file.flush()
-        step = named.pop("total_timesteps")
-        values = [
-            {"tag": name, "simple_value": value} for name, value in named.items() if not math.isnan(value)
-        ]
-        self._events.add(step=step, summary={"value": values})
+        self._events.add(named.pop("total_timesteps"), named)
 
 
 class _CsvLog:
@@ -104,27 +96,3 @@ class _CsvLog:
 
     def close(self) -> None:
         self.file.close()
-
-
-class _EventLog:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        with self._failing_as_files_do():
-            # Weights & Biases finds the logs by replacing this class in its module, so it is looked up now.
-            self._writer = event_file_writer.EventFileWriter(str(folder.absolute()))
-
-    def add(self, **fields: Any) -> None:
-        with self._failing_as_files_do():
-            self._writer.add_event(Event(wall_time=time.time(), **fields))
-            self._writer.flush()
-
-    def close(self) -> None:
-        with self._failing_as_files_do():
-            self._writer.close()
-
-    @contextlib.contextmanager
-    def _failing_as_files_do(self) -> Iterator[None]:
-        try:
-            yield
-        except event_file_writer.tf.errors.OpError as error:
-            raise OSError(errno.EIO, error.message.rpartition("; ")[2], str(self._folder)) from error

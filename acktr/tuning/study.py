@@ -66,7 +66,9 @@ class Study:
         """Not those that were interrupted, which are tried again under a new number."""
         marks = self._study.user_attrs
         return [
-            t for t in self._study.trials if t.state.is_finished() and f"interrupted/{t.number}" not in marks
+            t
+            for t in self._study.get_trials(deepcopy=False)
+            if t.state.is_finished() and f"interrupted/{t.number}" not in marks
         ]
 
     def trials(self, count: int) -> Iterator[Job]:
@@ -74,7 +76,7 @@ class Study:
         distributions = spaces.distributions(self._plan.space)
         for _ in range(count - len(self.finished())):
             # With a seed for each trial, a resumed study does not draw its first ones again.
-            seed = self._plan.trial_seed(len(self._study.trials)) % 2**32
+            seed = self._plan.trial_seed(len(self._study.get_trials(deepcopy=False))) % 2**32
             self._study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
             trial = self._study.ask(distributions)
             order = self._order(trial.params, self._plan.trial_seed(trial.number))
