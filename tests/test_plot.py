@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from spreadsheet import resaved
 
 from acktr.common.episodes import Episode
-from acktr.config.files import SINCE_FORMAT_1
+from acktr.config.files import upgraded
 from acktr.errors import InputError
 from acktr.plotting.curves import MAX_FILE_MIB, read_groups
 from acktr.plotting.plots import diagnostics_figure, learning_figure, plot
@@ -267,7 +267,7 @@ def test_our_runs_group_by_settings_and_are_labelled_by_their_differences(tmp_pa
 
 def test_a_runs_format_does_not_set_it_apart(tmp_path):
     our_run(tmp_path / "old")
-    our_run(tmp_path / "new", acktr_format=2, preset="continuous", **SINCE_FORMAT_1)
+    our_run(tmp_path / "new", acktr_format=3, preset="continuous", **upgraded({}, 1))
     assert labels(tmp_path) == [("acktr", 2)]
 
 

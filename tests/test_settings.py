@@ -219,7 +219,7 @@ def test_a_config_file_of_format_1_repeats_its_run(monkeypatch):
     seen, path = [], FORMAT_1 / "run/config.toml"
     monkeypatch.setattr(ACKTR, "learn", lambda self, *_, **__: seen.append(self.settings))
     assert "acktr_format" not in tomllib.loads(path.read_text())
-    assert FIELDS.keys() - read_config(path).keys() == {"info_keys", "eval_env", "eval_env_kwargs"}
+    assert read_config(path).keys() >= FIELDS.keys()
     assert main(["train", "--config", str(path)]) == 0
     assert seen == [ACKTR.load(FORMAT_1 / "run").settings]
 

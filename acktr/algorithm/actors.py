@@ -1,6 +1,7 @@
 """The actor: the policy's loss, and the step that it takes on it."""
 
 import functools
+import math
 
 import numpy as np
 import tensorflow as tf
@@ -85,6 +86,11 @@ class PolicyGradientActor:
         self._stopwatch.lap("step", {phase: after[phase] - before[phase] for phase in after})
         loss, entropy, kl, vFv, scale, skip = packed.numpy().tolist()
         return ActorReport(loss, entropy, kl, vFv, scale, Skip(int(skip)))
+
+    def raise_noise(self, std: float) -> None:
+        """To at least this standard deviation, if the actions are continuous."""
+        if std and (log_std := self._policy.log_std) is not None:
+            log_std.assign(tf.maximum(log_std, math.log(std)))
 
     def widen_unbounded_actions(self, rollout: Rollout, advantages: np.ndarray) -> None:
         """At steps of a fraction of its noise, an action without a bound would take for ever to get far."""

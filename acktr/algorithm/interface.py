@@ -25,6 +25,7 @@ class UpdatePlan(NamedTuple):
     gamma: float
     usual_variance: float = 0.0  # of the advantages; 0 while it is unknown
     new_statistics: bool = True  # whether the curvature is estimated from this batch too
+    exploring: float = 0.0  # the share of `curiosity` and `barrier_coef` that is in force
 
 
 class Skip(enum.IntEnum):
@@ -60,6 +61,7 @@ class UpdateReport(NamedTuple):
     largest_observation: float  # looked for only if a step was skipped
     reward_range: tuple[float, float] = (0, 0)  # the least and the greatest raw reward
     saturated: float = 0  # as in the rollout
+    final_squares: float = 0  # the sum of the squared `rewards` at terminations
 
     @classmethod
     def of(
@@ -72,11 +74,12 @@ class UpdateReport(NamedTuple):
         rewards: np.ndarray,
     ) -> Self:
         """Leaves out the rows that are no transitions."""
+        final_squares = float(np.square(rewards[rollout.terminal & rollout.valid]).sum())
         values, returns, rewards = (rows[rollout.valid] for rows in (rollout.values, returns, rewards))
         largest = float(np.abs(rollout.observations).max()) if actor.skip or critic_skip else math.nan
         raw = rollout.rewards[rollout.valid].tolist()
         seen = rollout.episodes, largest, (min(raw, default=0), max(raw, default=0)), rollout.saturated
-        return cls(actor, critic_skip, advantage_variance, values, returns, rewards, *seen)
+        return cls(actor, critic_skip, advantage_variance, values, returns, rewards, *seen, final_squares)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -104,6 +107,7 @@ class UpdateReport(NamedTuple):
             largest_observation=max(part.largest_observation for part in parts),
             reward_range=(min(p.reward_range[0] for p in parts), max(p.reward_range[1] for p in parts)),
             saturated=mean(lambda part: part.saturated),
+            final_squares=sum(part.final_squares for part in parts),
         )
 
     @property

@@ -25,10 +25,14 @@ def policy_loss(policy: ActorCritic, settings: Settings, batch: Transitions) -> 
 def surrogate_loss(
     policy: ActorCritic, settings: Settings, batch: Transitions, outputs: tf.Tensor
 ) -> Objective:
-    """−mean(A · log π) − c · entropy + c′ · mean(‖the excess of μ over its bounds‖²)."""
+    """−mean(A · log π) − c · entropy + a penalty on policies that no advantage could bring back."""
     pi = policy.distribution(outputs, batch.masks, batch.weights)
     entropy = pi.average(pi.entropy())
     loss = -pi.average(batch.advantages * pi.log_prob(batch.actions)) - settings.entropy_coef * entropy
+    if batch.barrier is not None and policy.log_std is None:
+        # Unlike that of the entropy, the gradient of KL(uniform ‖ π) does not vanish as an action dies out.
+        uniform = policy.distribution(tf.zeros_like(outputs), batch.masks)
+        loss += pi.average(batch.barrier * uniform.kl(pi))
     if settings.overshoot_coef and policy.log_std is not None:
         # Far beyond a bound all samples are clipped alike, and no advantage could bring the mean back.
         mean, (lowest, highest) = pi.parameters[0], policy.actions.reach

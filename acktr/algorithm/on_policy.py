@@ -7,6 +7,7 @@ import numpy as np
 from acktr.algorithm.actors import PolicyGradientActor
 from acktr.algorithm.advantages import estimate_advantages, standardize
 from acktr.algorithm.critics import Critic, JointCritic, ValueCritic
+from acktr.algorithm.curiosity import Curiosity
 from acktr.algorithm.interface import UpdatePlan, UpdateReport
 from acktr.algorithm.rewards import RewardScaler
 from acktr.algorithm.setup import Setup
@@ -23,17 +24,23 @@ class OnPolicyLearner:
         self.scale_rewards = RewardScaler(setup)
         self.actor = PolicyGradientActor(setup)
         self.critic: Critic = JointCritic(setup) if setup.settings.is_joint else ValueCritic(setup)
+        self.curiosity = Curiosity(setup) if setup.settings.is_curious else None
+        self._units = setup.policy.reward_units
 
     def update(self, rollout: Rollout, plan: UpdatePlan) -> UpdateReport:
         """One update on N transitions. Rewards, values, returns and advantages are [N]."""
         actor, critic, settings, gamma = self.actor, self.critic, self.settings, plan.gamma
+        is_first = not self._units.returns.count  # of these weights, whichever run they are from
         rewards, unscaled_rewards = self.scale_rewards(rollout, gamma)
+        curiosity = self.curiosity if self.curiosity and self.curiosity.is_needed else None
+        if curiosity:
+            rewards = rewards + settings.curiosity * plan.exploring * curiosity.novelty(rollout)
 
         # The critic's targets are λ-returns: Rₜ = V(sₜ) + Aₜ.
         values = critic.values(rollout)
         target_lambda = critic_lambda(settings, gamma)
         returns = values.now + estimate_advantages(rollout, rewards, values, gamma, target_lambda)
-        batch = Transitions.of(rollout, returns, settings)
+        batch = Transitions.of(rollout, returns, settings, plan.exploring)
 
         # While this block runs, the critic takes Gauss-Newton steps on ½ mean((V − R)²).
         with critic.fitting(batch, plan.new_statistics) as fit:
@@ -56,6 +63,8 @@ class OnPolicyLearner:
             gradient = actor.gradient(batch, rollout.activations)
             step = actor.descend(batch, gradient, max_kl, plan.learning_rate)
 
+        if curiosity and is_first:  # with little noise, a cost of acting would end the search at once
+            actor.raise_noise(settings.sparse_noise)
         if not step.skip:  # an action with no bounds gets a larger unit if its best value lies far away
             actor.widen_unbounded_actions(rollout, advantages)
         return UpdateReport.of(rollout, step, fit.result(), variance, returns, unscaled_rewards)
@@ -65,7 +74,10 @@ class OnPolicyLearner:
         batch = Transitions.of(rollout, np.zeros_like(rollout.values), self.settings)
         self.actor.build(batch)
         self.critic.build(batch)
+        if self.curiosity:
+            self.curiosity.build(rollout)
 
     def state(self) -> dict[str, Any]:
         states = {"actor": self.actor.state(), "critic": self.critic.state()}
+        states["curiosity"] = self.curiosity.state() if self.curiosity else {}
         return {f"{who}/{name}": variable for who, own in states.items() for name, variable in own.items()}

@@ -24,10 +24,11 @@ class Transitions(NamedTuple):
     returns: tf.Tensor
     weights: tf.Tensor | None  # 0 for a row that is no transition, if there can be any
     outputs: tf.Tensor  # the policy's before the update
+    barrier: tf.Tensor | None = None  # the present `barrier_coef`, if there is one
     activations: Activations | None = None  # of convolutions that need not be computed again
 
     @classmethod
-    def of(cls, rollout: Rollout, returns: np.ndarray, settings: Settings) -> Self:
+    def of(cls, rollout: Rollout, returns: np.ndarray, settings: Settings, exploring: float = 0) -> Self:
         """Its advantages are zeros until `with_advantages`, as a critic may be fitted first."""
         rows = cls(
             inputs=rollout.inputs + rollout.context,
@@ -38,6 +39,9 @@ class Transitions(NamedTuple):
             returns=returns,
             weights=rollout.valid.astype(np.float32) if rollout.may_idle else None,
             outputs=rollout.outputs,
+            barrier=np.full_like(returns, exploring * settings.barrier_coef)
+            if settings.barrier_coef
+            else None,
         )
         if settings.recurrent == "none":
             return rows.map(tf.constant)

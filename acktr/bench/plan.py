@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from acktr.bench.suites import DEFAULT, Suite
-from acktr.config.files import SINCE_FORMAT_1
+from acktr.config.files import ADDED_BY_FORMAT, upgraded
 from acktr.config.fitting import idle_choices, make_task, settings_for
 from acktr.config.relevance import idle_settings
 from acktr.config.settings import ADJUSTABLE, Settings
@@ -126,9 +126,9 @@ def settings_by_run(runs: Sequence[Run]) -> dict[str, Settings]:
 
 def require_same_settings(place: object, stored: Mapping[str, Any], wanted: Settings) -> None:
     """A preset may have changed since, and runs of two recipes must not be averaged."""
-    earlier, now = json.loads(json.dumps([stored, dataclasses.asdict(wanted)]))
+    earlier, now = json.loads(json.dumps([upgraded(stored, 1), dataclasses.asdict(wanted)]))
     for name, value in now.items():
-        if name not in {*ADJUSTABLE, *SINCE_FORMAT_1} and (was := earlier[name]) != value:
+        if name not in {*ADJUSTABLE, *ADDED_BY_FORMAT[2]} and (was := earlier[name]) != value:
             raise InputError(
                 f"{place} was run with {name} {was}, not {value}. Delete it, or choose another --out."
             )

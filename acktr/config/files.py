@@ -9,22 +9,29 @@ from acktr.config.settings import FIELDS
 from acktr.config.values import checked_settings, convert
 from acktr.errors import InputError
 
-FORMAT_VERSION, FORMAT_KEY = 2, "acktr_format"  # of a run's checkpoints and its config.toml
+FORMAT_VERSION, FORMAT_KEY = 3, "acktr_format"  # of a run's checkpoints and its config.toml
 MAX_CONFIG_BYTES = 2**20
-SINCE_FORMAT_1 = {"clip_observations": True, "max_image_features": 0}  # with the values that it had in effect
-_MAY_BE_MISSING = {"info_keys", "eval_env", "eval_env_kwargs"}  # earlier runs lack them, and had the defaults
+# The settings that each format brought, with the values that runs had in effect before it.
+ADDED_BY_FORMAT: Mapping[int, Mapping[str, Any]] = {
+    2: {"clip_observations": True, "max_image_features": 0},
+    3: {
+        **{"horizon_to_outcome": False, "barrier_coef": 0.0, "curiosity": 0.0, "sparse_noise": 0.0},
+        **{"info_keys": (), "eval_env": "", "eval_env_kwargs": {}},
+    },
+}
 
 
 def upgraded(stored: Mapping[str, Any], version: int) -> dict[str, Any]:
     """A run's settings, with those that were added since its format."""
     if version > FORMAT_VERSION:
         raise InputError(f"it has format {version}, of a newer acktr. Upgrade to open it.")
-    return (SINCE_FORMAT_1 if version == 1 else {}) | dict(stored)
+    added = (settings for number, settings in ADDED_BY_FORMAT.items() if number > version)
+    return {name: value for settings in added for name, value in settings.items()} | dict(stored)
 
 
 def is_complete(values: Mapping[str, Any]) -> bool:
     """Whether they list every setting, as a run's own do, and not only those that someone chose."""
-    return values.keys() >= FIELDS.keys() - _MAY_BE_MISSING
+    return values.keys() >= FIELDS.keys()
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -33,7 +40,7 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         names = {key: convert(key, str, values.pop(key)) for key in ("env", "preset") if key in values}
         # Format 1 has no such key, but lists exactly the settings that it had.
-        version = values.pop(FORMAT_KEY, 1 if is_complete(SINCE_FORMAT_1 | values) else FORMAT_VERSION)
+        version = values.pop(FORMAT_KEY, 1 if is_complete(upgraded(values, 1)) else FORMAT_VERSION)
         if not isinstance(version, int):
             raise InputError(f"{FORMAT_KEY} must be a whole number, not {version!r}.")
         return names | checked_settings(upgraded(values, version))

@@ -7,9 +7,12 @@ from acktr.config.settings import ABOUT, FIELDS, NETWORKS, Settings
 from acktr.config.values import checked_settings
 from acktr.errors import InputError
 
+_ANY_TASK = {"horizon_scale": 400.0, "horizon_to_outcome": True, "curiosity": 1.0}
+_DISCRETE = {**_ANY_TASK, "barrier_coef": 0.05}
 _CONTINUOUS = {
+    **_ANY_TASK,
     "stagger_episodes": True,
-    "horizon_scale": 400.0,
+    "sparse_noise": 1.0,
     "gae_lambda": 0.8,
     "initial_log_std": -1.0,
     "min_log_std": -2.3,
@@ -141,7 +144,7 @@ _A2C_IMAGES = {
 
 PRESETS: Mapping[str, Mapping[str, Any]] = {
     "continuous": _CONTINUOUS,
-    "discrete": {},
+    "discrete": _DISCRETE,
     "images": _IMAGES,
     "atari": {**_IMAGES, **_ATARI, **_TUNED_FOR_ATARI},
     "paper-mujoco": _PAPER_MUJOCO,

@@ -25,11 +25,16 @@ _CALM_VARIANCE = 1e-4  # of advantages from normalised rewards; less is mostly t
 
 
 class Stream(enum.IntEnum):
-    WEIGHTS, ENVIRONMENTS, ACTIONS, CURVATURE, PREDICTION, EVALUATION = range(6)
+    WEIGHTS, ENVIRONMENTS, ACTIONS, CURVATURE, PREDICTION, EVALUATION, CURIOSITY = range(7)
 
 
 def seeds(settings: Settings, stream: Stream, counter: int = 0) -> np.random.SeedSequence:
     return np.random.SeedSequence(settings.seed, spawn_key=(int(stream), counter))
+
+
+def share_left(settings: Settings, steps: int) -> float:
+    """Of the budget. What is there only for exploring fades with it."""
+    return max(1 - steps / settings.steps, 0)
 
 
 def kl_bound(settings: Settings, steps: int, continuous_actions: int) -> float:
@@ -59,16 +64,21 @@ def moving_average(average: float, value: float, updates: int) -> float:
     return average + (value - average) / (min(updates + 1, _MEMORY) if average else 1)
 
 
-def discount(settings: Settings, mean: float, square: float, episode_lengths: Iterable[int]) -> float:
+def discount(
+    settings: Settings, mean: float, square: float, episode_lengths: Iterable[int], final_share: float = 0
+) -> float:
     """From the rewards' mean and mean square. Where they mostly cancel, a short horizon would mislead.
 
     It does not outgrow the shortest episode: a robot that can fall would settle for a slow, safe gait.
+    But if most of the squared rewards, their `final_share`, come at terminations, it may span the longest:
+    a lander that cannot see its landing would hover.
     A short run is held to a short horizon, since a long one takes many updates to learn.
     """
     deviation = math.sqrt(max(square - mean**2, 0))
     wanted = settings.horizon_scale * deviation / max(abs(mean), sys.float_info.min)
     longest = _LONGEST_HORIZON * min(settings.steps / _FAR_SIGHTED_RUN, 1) ** 2
-    horizon = min(wanted, longest, *episode_lengths)
+    episode = max if settings.horizon_to_outcome and final_share > 0.5 else min
+    horizon = min(wanted, longest, episode(episode_lengths, default=math.inf))
     return max(settings.gamma, 1 - 1 / horizon) if horizon else settings.gamma
 
 

@@ -145,6 +145,13 @@ class Settings:
         zero_means="that `gamma` stays as it is",
         adapts="gamma",
     )
+    horizon_to_outcome: bool = setting(
+        False,
+        "Let `horizon_scale` raise the horizon as far as the longest recent episode, if the rewards come "
+        "mostly at the episodes' ends.",
+        SettingGroup.OBJECTIVE,
+        needs=(Need.RAISED_HORIZON,),
+    )
     gae_lambda: float = setting(
         0.95,
         "Estimate advantages with this lambda: lower trusts the critic more.",
@@ -440,6 +447,33 @@ class Settings:
         SettingGroup.OBJECTIVE,
         limits=Limits(least=0),
         is_common=True,
+    )
+    barrier_coef: float = setting(
+        0.0,
+        "Keep every discrete action in use, by a penalty with this weight on the KL divergence from the "
+        "uniform policy.",
+        SettingGroup.OBJECTIVE,
+        details="The weight falls linearly to zero over the budget.",
+        limits=Limits(least=0),
+        needs=(Need.DISCRETE_ACTIONS,),
+    )
+    curiosity: float = setting(
+        0.0,
+        "Where the rewards are sparse, add a bonus with this weight for observations that are seldom seen.",
+        SettingGroup.OBJECTIVE,
+        details="The weight falls linearly to zero over the budget. The logs still show the real returns.",
+        limits=Limits(least=0),
+        needs=(Need.MLP, Need.NORMALIZED_REWARDS),
+    )
+    sparse_noise: float = setting(
+        0.0,
+        "Where `curiosity` finds the rewards sparse, raise the standard deviation of a new policy's "
+        "continuous actions to this value.",
+        SettingGroup.OBJECTIVE,
+        limits=Limits(least=0, most=100),
+        zero_means="that it stays at its initial value",
+        adapts="initial_log_std",
+        needs=(Need.NEW_WEIGHTS, Need.CONTINUOUS_ACTIONS, Need.CURIOSITY),
     )
     overshoot_coef: float = setting(
         0.0,
@@ -760,6 +794,11 @@ class Settings:
     @property
     def batch_size(self) -> int:
         return self.num_envs * self.rollout_steps
+
+    @property
+    def is_curious(self) -> bool:
+        """The bonus is in the units of normalised rewards, and is computed from an MLP's inputs."""
+        return bool(self.curiosity) and self.normalize_rewards and self.network == "mlp"
 
     @property
     def is_joint(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from acktr.config.files import SINCE_FORMAT_1
+from acktr.config.files import upgraded
 from acktr.config.settings import ADJUSTABLE
 from acktr.config.values import checked_settings
 from acktr.errors import InputError
@@ -193,4 +193,4 @@ def _read_config(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is not valid TOML ({error}): fix it or move it away.") from None
     if "max_kl" not in written:
         return {}
-    return {key: list(v) if isinstance(v, tuple) else v for key, v in (SINCE_FORMAT_1 | written).items()}
+    return {key: list(v) if isinstance(v, tuple) else v for key, v in upgraded(written, 1).items()}

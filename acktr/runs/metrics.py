@@ -39,6 +39,8 @@ class Progress:
     usual_variance: float = 0.0  # of the advantages, for `usual_kl_share`
     reward_mean: float = 0.0  # these two are for `horizon_scale`
     reward_square: float = 0.0
+    squares: float = 0.0  # the sum of all squared rewards; these two are for `horizon_to_outcome`
+    final_squares: float = 0.0  # its part from terminations
     episodes: deque[Episode] = field(default_factory=lambda: deque(maxlen=RECENT_EPISODES))
     reports_success: bool = False  # whether any episode has said if it was one
     vitals: Vitals = field(default_factory=Vitals)
@@ -59,6 +61,8 @@ class Progress:
             if (rewards := report.rewards).size:
                 self.reward_mean = average(self.reward_mean, float(rewards.sum()) / rewards.size)
                 self.reward_square = average(self.reward_square, float(rewards @ rewards) / rewards.size)
+                self.squares += float(rewards @ rewards)
+                self.final_squares += report.final_squares
         self.steps += len(report.values)
         self.updates += 1
         self.vitals = self.vitals.after(plan, report)
