@@ -1,6 +1,7 @@
 """Gymnasium's stock MuJoCo tasks, stepped in C++ by EnvPool."""
 
 import ctypes.util
+import functools
 import importlib.util
 import operator
 import os
@@ -14,6 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from acktr.common.cores import usable_cores
 from acktr.common.vector import Environments, Step
+from acktr.errors import InputError
 from acktr.runtime.loading import load_library
 
 _MODULES = {
@@ -48,6 +50,31 @@ def stock_arguments(spec: EnvSpec) -> dict[str, Any]:
 
 def envpool_installed() -> bool:
     return importlib.util.find_spec("envpool") is not None
+
+
+def load_envpool() -> Any:
+    _why_envpool_cannot_draw()
+    return load_library("envpool")
+
+
+def require_envpool_can_draw() -> None:
+    """Its MuJoCo would end the process."""
+    if cause := _why_envpool_cannot_draw():
+        raise InputError(cause)
+
+
+@functools.cache
+def _why_envpool_cannot_draw() -> str | None:
+    """Loads the system's EGL. On Linux, EnvPool draws robots only if that comes before its own copy."""
+    if sys.platform != "linux":
+        return None
+    if "envpool" in sys.modules:
+        return "EnvPool cannot draw a robot if your program imports it before acktr does. Use acktr play."
+    try:
+        ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+    except OSError:
+        return NO_OPENGL
+    return None
 
 
 def make_stock_task(spec: EnvSpec, **options: Any) -> gym.Env[Any, Any]:
@@ -115,7 +142,7 @@ class EnvPoolEnvironments(Environments):
 
     def __init__(self, spec: EnvSpec, seeds: Sequence[int]) -> None:
         self.count = len(seeds)
-        self._pool = load_library("envpool").make(
+        self._pool = load_envpool().make(
             spec.id,
             env_type="gymnasium",
             num_envs=self.count,

@@ -16,7 +16,6 @@ from acktr.common.infos import InfoReader, info_of
 from acktr.common.observations import row_of
 from acktr.common.vector import Environments, Interface, Step
 from acktr.errors import InputError, missing_extra, suggestion
-from acktr.runtime.loading import load_library
 
 POOL_PREFIX = "envpool:"
 _ENTRY_POINT = "envpool:make"
@@ -27,7 +26,7 @@ _OURS_TO_SET = {"num_envs", "batch_size", "num_threads", "seed", "env_seed", "en
 def pooled_spec(task_id: str) -> EnvSpec:
     if not mujoco.envpool_installed():
         raise missing_extra(POOL_PREFIX + task_id, "envpool")
-    known = load_library("envpool").list_all_envs()
+    known = mujoco.load_envpool().list_all_envs()
     if task_id not in known:
         hint = suggestion(task_id, known) or " envpool.list_all_envs() lists them."
         raise InputError(f"EnvPool has no task {task_id}.{hint}")
@@ -40,7 +39,7 @@ def is_pooled(source: Any) -> bool:
 
 def logs_all(task_id: str, keys: Sequence[str]) -> bool:
     """Whether EnvPool's version of a task has these keys in its `info`."""
-    own = load_library("envpool").make_spec(task_id).state_array_spec
+    own = mujoco.load_envpool().make_spec(task_id).state_array_spec
     return all(f"info:{key}" in own for key in keys)
 
 
@@ -106,11 +105,14 @@ class _LonePool:
 
     def __init__(self, task_id: str, arguments: Mapping[str, Any], draws: bool) -> None:
         self._task_id, self._arguments = task_id, {**arguments, "render_mode": "rgb_array" if draws else None}
+        family = mujoco.load_envpool().registration.registry.specs[task_id][0]  # its module
+        self.is_atari = family == "envpool.atari"
+        if family.startswith("envpool.mujoco") and (draws or arguments.get("from_pixels")):
+            mujoco.require_envpool_can_draw()
         self.pool = _open_pool(task_id, [0], self._arguments)
         self.observation_space, self.action_space = self.pool.observation_space, _action_space(self.pool)
         self.players, limit = self.pool.config["max_num_players"], self.pool.config["max_episode_steps"]
         self.time_limit = None if limit >= _NO_LIMIT else limit
-        self.is_atari = "lives" in self.pool.reset()[1] and "episodic_life" in self.pool.config
 
     def reset(self, seed: int | None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
@@ -195,7 +197,7 @@ class PooledGame:
 def _open_pool(task_id: str, seeds: Sequence[int], arguments: Mapping[str, Any]) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*precision lowered")  # of its spaces' bounds
-        pool = load_library("envpool").make(
+        pool = mujoco.load_envpool().make(
             task_id,
             env_type="gymnasium",
             num_envs=len(seeds),

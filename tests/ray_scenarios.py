@@ -85,6 +85,9 @@ def private(disk):
     found["token"] = (disk / ".ray/auth_token").exists()
     found["stranger"] = answer_to_a_stranger()
 
+    agent.envs.set_attr("g", 6.0)
+    found["gravity"] = agent.envs.get_attr("g")
+
     before = processes(b"ray::Member")
     for member in before:  # as a scheduler does to a whole job; they must outlast it
         os.kill(member, signal.SIGTERM)

@@ -92,3 +92,5 @@ def test_an_agent_is_evaluated_in_another_environment():
     assert agent.evaluate(1) == [8]
     with pytest.raises(InputError, match=r"trained on .*\(1,\), but this environment has .*\(4,\)"):
         agent.evaluate(env="CartPole-v1")
+    by_id = ACKTR("toy_envs:Counter-v0", wrappers=["ClipReward(max_reward=1)"])
+    assert by_id.evaluate(1, env_kwargs={"length": 2}) == [2]

@@ -56,6 +56,8 @@ def test_a_run_on_a_private_ray(disk):
         for name in set(truth) - {"fps", "time"}:
             assert own[name] == pytest.approx(truth[name], rel=1e-2, abs=1e-5, nan_ok=True), name
 
+    assert found["gravity"] == [6] * 5  # a program reaches the environments of both
+
     # It is private, and ends with the run.
     assert found["hosts"] and set(found["hosts"]) <= {"127.0.0.1", "[::1]", "[::ffff:127.0.0.1]"}
     assert found["sent"] == 0 < found["sent_with_control"]

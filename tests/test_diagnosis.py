@@ -69,6 +69,7 @@ def test_a_best_action_beyond_the_bounds_saturates_them():
     assert found == ["saturated_actions"]
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 def test_observations_that_overflow_skip_steps():
     def make():
         factors = itertools.cycle([1] * 78 + [1e30] * 2)  # the first and the last observation of an episode
@@ -82,16 +83,20 @@ def test_a_solved_task_is_healthy_although_its_entropy_and_kl_are_tiny(env):
     assert findings(env, 30, max_kl=0.3) == []
 
 
-def judged(env, scores, lengths=None, rewards=(0, 1), kl=1e-9, **vitals):
+def judged(env, scores, lengths=None, rewards=(0, 1), max_kl=0.01, **vitals):
     """A run with these returns, update by update, and the other signs at their worst."""
-    start, progress, rng = ACKTR(env).state.snapshot(False), Progress(), np.random.default_rng(0)
+    start, progress, rng = (
+        ACKTR(env, max_kl=max_kl).state.snapshot(False),
+        Progress(),
+        np.random.default_rng(0),
+    )
     progress.vitals = dataclasses.replace(progress.vitals, **vitals)
     for update, score in enumerate(scores):
         count = 0 if math.isnan(score) else 16
         episodes = [Episode(score + rng.normal(), lengths[update] if lengths else 9, 0) for _ in range(count)]
-        actor, noise = ActorReport(0, 0, kl, 0, 0.5, Skip.NONE), rng.normal(size=99)
+        actor, noise = ActorReport(0, 0, 1e-9, 0, 0.5, Skip.NONE), rng.normal(size=99)
         report = UpdateReport(actor, Skip.NONE, 1, 0 * noise, noise, noise, episodes, math.nan, rewards)
-        progress.record(UpdatePlan(0, update, 0.01, 1, 0.99), report, 1)
+        progress.record(UpdatePlan(0, update, max_kl, 1, 0.99), report, 1)
     return {finding.name: str(finding) for finding in diagnose(dataclasses.replace(start, progress=progress))}
 
 
@@ -109,6 +114,7 @@ def test_the_returns_decide_whether_the_other_signs_count():
 
 def test_a_step_that_was_shortened_on_purpose_is_no_finding():
     assert [*judged("Pendulum-v1", [5] * 30)] == ["no_progress", "critic_explains_nothing"]
+    assert "Try max_kl 0.01" in judged("Pendulum-v1", [5] * 30, max_kl=1e-7)["kl_too_low"]
 
 
 def test_a_constant_reward_is_a_signal_where_lengths_differ():

@@ -1,10 +1,12 @@
 """`envpool:TaskId`, with one task of each way in which EnvPool presents them."""
 
 import contextlib
+import ctypes.util
 
 import gymnasium as gym
 import numpy as np
 import pytest
+from subprocesses import run_python
 
 from acktr import ACKTR
 from acktr.cli import main
@@ -13,8 +15,10 @@ from acktr.common.factory import Customisation
 from acktr.common.task import Task
 from acktr.errors import InputError
 
-envpool = pytest.importorskip("envpool")
-pytestmark = pytest.mark.usefixtures("elsewhere")
+pytestmark = [
+    pytest.mark.usefixtures("elsewhere"),
+    pytest.mark.skipif(not mujoco.envpool_installed(), reason="EnvPool is installed on Linux only"),
+]
 
 
 def random_steps(task, backend, count=2, steps=60):
@@ -76,8 +80,22 @@ def test_a_task_trains_is_scored_and_plays(capsys):
     assert len(ACKTR("envpool:CartPole-v1").play(video="pole.gif")) == 1
 
 
+@pytest.mark.skipif(not ctypes.util.find_library("EGL"), reason="needs libegl1")
+def test_a_robot_is_drawn_in_a_process_that_has_loaded_no_opengl():
+    script = """
+        from acktr.common.task import Task
+        env = Task("envpool:HopperStand-v1").make_env(render_mode="rgb_array", render_width=32, render_height=32)
+        env.reset(seed=0)
+        print(env.render().std() > 5)
+    """
+    assert run_python(script) == "True\n"
+
+
 def test_every_id_is_a_valid_name():
-    assert all(gym.envs.registration.EnvSpec(f"envpool:{name}", "a:b") for name in envpool.list_all_envs())
+    assert all(
+        gym.envs.registration.EnvSpec(f"envpool:{name}", "a:b")
+        for name in mujoco.load_envpool().list_all_envs()
+    )
 
 
 def test_what_is_wrong_is_named(monkeypatch):

@@ -125,6 +125,12 @@ def test_a_space_as_windows_saves_it_has_lists_whole_numbers_and_texts(scored_by
     assert {order.config["rollout_steps"] for order in orders[:6]} <= set(range(4, 11))
 
 
+def test_the_winners_file_leaves_out_what_it_has_no_use_for(scored_by):
+    scored_by(lambda order: order.config.get("recurrent") == "none")
+    assert tune("--trials 6", "recurrent = ['none', 'gru']\nrecurrent_size = [4, 8]") == 0
+    assert best()["recurrent"] == "none" and "recurrent_size" not in best()
+
+
 @pytest.mark.parametrize(
     ("more", "space", "cause"),
     [

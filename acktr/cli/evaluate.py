@@ -51,13 +51,8 @@ def _evaluate(
     info = {key: returns.info.get(key) for key in agent.settings.info_keys}
     if as_json:
         result = {"mean": mean, "std": std, "episodes": len(returns), "returns": returns, "ci95": interval}
-        say(
-            json.dumps(
-                result
-                | ({} if success is None else {"success_rate": success})
-                | ({"info": info} if info else {})
-            )
-        )
+        result |= {} if success is None else {"success_rate": success}
+        say(json.dumps(result | {"info": info} if info else result))
         return
     if interval:
         low, high = map(show_number, interval)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from acktr.common import imports
 from acktr.common.task import EnvLike, Task
@@ -80,13 +81,14 @@ def other_task(run: Snapshot, env: EnvLike, env_kwargs: Mapping[str, Any]) -> Ta
     values = vars(run.settings) | {"env_kwargs": env_kwargs}
     task = make_task(env, values | ({"wrappers": (), "frame_stack": 0} if _is_made(env) else {}))
     show_as_trained(task, run)
-    require_fixed_units(task)
+    if not run.allows_normalizers:
+        require_fixed_units(task)
     return task
 
 
 def _is_made(env: EnvLike | None) -> bool:
     """Perhaps by `make_env`, and so within its wrappers."""
-    return not (env is None or isinstance(env, str) or callable(env))
+    return not (env is None or isinstance(env, str | EnvSpec) or callable(env))
 
 
 def network_function(name: str, given: Any) -> Any:

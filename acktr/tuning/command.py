@@ -71,7 +71,7 @@ def _conclude(plan: StudyPlan, folder: RunFolder, study: Study, finalists: Seque
     if best.trial and not _is_clear(best, finalists[0]):
         verdict += " Its lead over the defaults is within the noise of these seeds."
     lines = [f"Mean {plan.score.replace('_', ' ')} after {plan.fixed['steps']:,} steps:", *table, verdict]
-    config = tomli_w.dumps(plan.config(best.trial.params if best.trial else None))
+    config = tomli_w.dumps(plan.valid_config(best.trial.params if best.trial else None))
     _write(folder, study, _BEST, "".join(f"# {line}\n" for line in lines) + config)
     say(
         "\n".join(

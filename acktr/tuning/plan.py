@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from acktr.common.task import Task
 from acktr.config import fitting
 from acktr.config.relevance import idle_settings
+from acktr.config.settings import FIELDS
 from acktr.config.values import checked_settings
 from acktr.errors import InputError
 from acktr.tuning import space as spaces
@@ -55,12 +57,7 @@ class StudyPlan:
             )
         for name in sorted(space.keys() & fixed.keys()):
             raise InputError(f"{name} is both searched and fixed. Leave it out of one.")
-        for name, values in space.items():
-            for value in spaces.extremes(values):
-                chosen = checked_settings({name: value})
-                settings = fitting.settings_for(task, preset, fixed | chosen)
-                for message in fitting.idle_choices(task, preset, settings, chosen).values():
-                    raise InputError(message)
+        _require_effects(task, preset, fixed, space)
         adaptations = {k: v for k, v in spaces.kept_adaptations(space, recipe).items() if k not in fixed}
         return cls(env, preset, fixed, space, adaptations, score, episodes, seed)
 
@@ -68,6 +65,14 @@ class StudyPlan:
         """The config file of a trial, or of the defaults."""
         tuned = {} if parameters is None else spaces.values_of(parameters, self.space) | self.adaptations
         return {"env": self.env, "preset": self.preset, **self.fixed, **tuned}
+
+    def valid_config(self, parameters: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Without the settings that the searched ones have left with no effect, which `train` would refuse."""
+        config = self.config(parameters)
+        given = checked_settings({name: value for name, value in config.items() if name in FIELDS})
+        task = fitting.make_task(self.env, given)
+        idle = fitting.idle_choices(task, self.preset, fitting.settings_for(task, self.preset, given), given)
+        return {name: value for name, value in config.items() if name not in idle}
 
     def trial_seed(self, number: int) -> int:
         return (self.seed + number) % 2**63
@@ -86,3 +91,12 @@ class StudyPlan:
                 raise InputError(
                     f"The study in {folder} has {was}. Repeat its command, or choose another --out."
                 )
+
+
+def _require_effects(task: Task, preset: str, fixed: Mapping[str, Any], space: spaces.Space) -> None:
+    """A searched setting may owe its effect to another's choice, as `recurrent_size` does to `recurrent`."""
+    choices = [checked_settings({name: value}) for name in space for value in spaces.extremes(space[name])]
+    idle = [idle_settings(task, fitting.settings_for(task, preset, {**fixed, **one})) for one in choices]
+    for name in space:
+        if all(name in each for each in idle):
+            raise InputError(f"{name} would have no effect here: it needs {idle[0][name]}. Leave it out.")
