@@ -170,7 +170,7 @@ class ACKTR:
         self,
         episodes: int = 10,
         *,
-        env: EnvLike | None = None,
+        env: EnvLike | Task | None = None,
         env_kwargs: Mapping[str, Any] | None = None,
         seed: int = 0,
         deterministic: bool = True,
@@ -187,10 +187,21 @@ class ACKTR:
         require_range("episodes", episodes, 1)
         require_range("seed", seed, 0)
         require_range("max_steps", max_steps, 1)
-        task = self.state.task_like(env, env_kwargs or {})
+        task = env if isinstance(env, Task) else self.state.task_like(env, env_kwargs or {})
         if self._learning.is_under_way and task.is_made_as(self.state.require_task()):
             raise InputError("The environment is in use for training. To evaluate meanwhile, pass a factory.")
-        return self._score(task, episodes, seed, deterministic, backend, max_steps)
+        streams = np.random.SeedSequence([seed, Stream.EVALUATION])
+        actor = Actor(
+            self.state.policy, None if deterministic else np.random.default_rng(streams.spawn(1)[0])
+        )
+        count = task.fixed_count or min(episodes, 16) * task.interface.seats
+        return evaluation.play_episodes(
+            lambda: task.open(backend, count, streams.spawn(1)[0], self.settings.env_timeout),
+            actor.go_on,
+            episodes,
+            max_steps or task.time_limit or evaluation.DEFAULT_MAX_STEPS,
+            task.observations,
+        )
 
     def play(
         self,
@@ -240,23 +251,7 @@ class ACKTR:
             )
         return self.actor(deterministic)
 
-    def _score(
-        self, task: Task, episodes: int, seed: int, deterministic: bool, backend: str, max_steps: int | None
-    ) -> Scores:
-        streams = np.random.SeedSequence([seed, Stream.EVALUATION])
-        actor = Actor(
-            self.state.policy, None if deterministic else np.random.default_rng(streams.spawn(1)[0])
-        )
-        count = task.fixed_count or min(episodes, 16) * task.interface.seats
-        return evaluation.play_episodes(
-            lambda: task.open(backend, count, streams.spawn(1)[0], self.settings.env_timeout),
-            actor.go_on,
-            episodes,
-            max_steps or task.time_limit or evaluation.DEFAULT_MAX_STEPS,
-            task.observations,
-        )
-
     def _evaluate_now(self) -> Scores:
         settings, task = self.settings, self.state.evaluation_task()
         backend = settings.backend if settings.backend in task.backends() else "auto"
-        return self._score(task, settings.eval_episodes, self.steps, True, backend, None)
+        return self.evaluate(settings.eval_episodes, env=task, seed=self.steps, backend=backend)

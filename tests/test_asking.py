@@ -42,10 +42,11 @@ def test_the_value_is_the_true_discounted_return(kind):
         coming = [*range(left, 0, -1), *[*range(6, 0, -1)] * (30 if kind == "endless" else 0)]
         return sum(GAMMA**t * (100 + 20 * n) for t, n in enumerate(coming))
 
-    agent = ACKTR(lambda: Corridor(kind), gamma=GAMMA, reward_scale=0.1, num_envs=8, rollout_steps=16)
-    agent.learn(40 * 128).save("agent.zip")
+    # A rollout holds whole laps, or the rewards' centre would swing from one to the next.
+    agent = ACKTR(lambda: Corridor(kind), gamma=GAMMA, reward_scale=0.1, num_envs=8, rollout_steps=18)
+    agent.learn(40 * 144).save("agent.zip")
     states, expected = np.arange(1.0, 7)[:, None], [truth(left) for left in range(1, 7)]
-    # The values of an endless task differ by only 50, so the tolerance is well below that.
+    # The values of an endless task differ by only 100, so the tolerance is well below that.
     np.testing.assert_allclose(ACKTR.load("agent.zip").value(states), expected, atol=8)
     assert agent.value(states[0]) == pytest.approx(agent.value(states)[0]) and agent.gamma == GAMMA
 

@@ -18,7 +18,9 @@ from run_helpers import FORMAT_1, column, stored_arrays
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from acktr import ACKTR
+from acktr.acting import Scores
 from acktr.cli import main
+from acktr.common.episodes import Episode
 from acktr.common.task import Task
 from acktr.common.vector import EnvironmentFault, checked_step, environment_seeds
 from acktr.errors import InputError, TrainingError
@@ -110,7 +112,7 @@ def test_training_goes_on_from_a_best_policy_between_two_statistics():
 
 def test_the_best_policy_is_kept_and_a_full_disk_loses_nothing(run, monkeypatch):
     scores = iter([1.0, 5.0, 2.0, 3.0])
-    monkeypatch.setattr(ACKTR, "evaluate", lambda *_, **__: [next(scores)])
+    monkeypatch.setattr(ACKTR, "evaluate", lambda *_, **__: Scores([Episode(next(scores), 1, 0)]))
     agent, actions = ACKTR.load("run", eval_every=512, checkpoint_seconds=0), []
     agent.learn(1536, out="run", callback=lambda _: actions.append(agent.predict([1, 0, 0])))
     best = ACKTR.load("run/best.zip")

@@ -84,7 +84,7 @@ def test_a_task_trains_is_scored_and_plays(capsys):
 def test_a_robot_is_drawn_in_a_process_that_has_loaded_no_opengl():
     script = """
         from acktr.common.task import Task
-        env = Task("envpool:HopperStand-v1").make_env(render_mode="rgb_array", render_width=32, render_height=32)
+        env = Task("envpool:HopperStand-v1").make_env(render_mode="rgb_array")
         env.reset(seed=0)
         print(env.render().std() > 5)
     """

@@ -12,10 +12,9 @@ from acktr import ACKTR
 from acktr.cli import main
 from acktr.config.presets import PRESETS, resolve_preset
 from acktr.config.values import checked_settings
-from acktr.tuning import command
 from acktr.tuning import space as spaces
 from acktr.tuning.plan import StudyPlan
-from acktr.tuning.trainees import STAGES, Outcome
+from acktr.tuning.trainees import STAGES, Outcome, Trainees
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 
@@ -40,7 +39,7 @@ def scored_by(monkeypatch):
     """Installs a function of an order, and returns the list of the orders that were begun."""
 
     def install(score):
-        def carry_out(jobs, width, signals):
+        def carry_out(_, jobs):
             for job in jobs:
                 orders.append(job.order)
                 result = score(job.order)
@@ -51,7 +50,7 @@ def scored_by(monkeypatch):
                 job.finish(result)
 
         orders = []
-        monkeypatch.setattr(command, "carry_out_jobs", carry_out)
+        monkeypatch.setattr(Trainees, "carry_out", carry_out)
         return orders
 
     return install

@@ -63,7 +63,7 @@ def play_episodes(
                         owed[index], capped = 0 if cut_off else owed[index] - 1, capped + cut_off
     if capped:
         warnings.warn(
-            f"{capped} of {count} episodes were cut off at {max_steps:,} steps.", RunWarning, stacklevel=4
+            f"{capped} of {count} episodes were cut off at {max_steps:,} steps.", RunWarning, stacklevel=3
         )
     return Scores(episodes)
 

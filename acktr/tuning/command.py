@@ -1,5 +1,6 @@
 """`acktr tune` from its flags to its files."""
 
+import contextlib
 import csv
 import io
 import json
@@ -21,7 +22,7 @@ from acktr.runtime.output import say, show_number
 from acktr.tuning import space as spaces
 from acktr.tuning.plan import StudyPlan
 from acktr.tuning.study import DATABASE, Finalist, Study
-from acktr.tuning.trainees import carry_out_jobs
+from acktr.tuning.trainees import Trainees
 
 _BEST, _TRIALS = "best.toml", "trials.csv"
 
@@ -32,13 +33,13 @@ def tune(plan: StudyPlan, out: Path, trials: int, finalists: int, seeds: int, jo
         folder.require_unused()
         for name in (name for name in (_BEST, _TRIALS) if (out / name).exists()):
             raise InputError(f"{out} already has a {name}, but no study. Choose another --out.")
-    with folder.locked(), Signals() as signals:
+    with folder.locked(), Signals() as signals, contextlib.closing(Trainees(width, signals)) as trainees:
         study = Study(plan, out)
         _announce(plan, trials, len(study.finished()), width)
         try:
-            carry_out_jobs(study.trials(trials), width, signals)
+            trainees.carry_out(study.trials(trials))
             say(f"Scoring the defaults and the best trials again, each on {seeds} fresh seeds.")
-            carry_out_jobs(study.reruns(finalists, seeds), width, signals)
+            trainees.carry_out(study.reruns(finalists, seeds))
         except (KeyboardInterrupt, SystemExit):
             say("Stopped. The same command continues the study.")
             raise

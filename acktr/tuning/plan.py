@@ -67,7 +67,7 @@ class StudyPlan:
         return {"env": self.env, "preset": self.preset, **self.fixed, **tuned}
 
     def valid_config(self, parameters: Mapping[str, Any] | None) -> dict[str, Any]:
-        """Without the settings that the searched ones have left with no effect, which `train` would refuse."""
+        """Without what the searched settings have left with no effect, which `train` would refuse."""
         config = self.config(parameters)
         given = checked_settings({name: value for name, value in config.items() if name in FIELDS})
         task = fitting.make_task(self.env, given)

@@ -43,27 +43,30 @@ class Job(NamedTuple):
     )  # with the score of its training episodes
 
 
-def carry_out_jobs(jobs: Iterator[Job], width: int, signals: Signals) -> None:
-    """A job is drawn only when a process is free for it, so that it can use all results so far."""
-    ids, cores = core_ids(), usable_cores()
-    shares = [
-        (ids[slot % len(ids) :: width], len(range(slot % cores, cores, width))) for slot in range(width)
-    ]
-    trainees = [_Trainee(*share) for share in shares]
-    try:
+class Trainees:
+    def __init__(self, width: int, signals: Signals) -> None:
+        ids, cores, self._signals = core_ids(), usable_cores(), signals
+        self._all = [
+            _Trainee(ids[slot % len(ids) :: width], len(range(slot % cores, cores, width)))
+            for slot in range(width)
+        ]
+
+    def carry_out(self, jobs: Iterator[Job]) -> None:
+        """A job is drawn only when a process is free for it, so that it can use all results so far."""
         while True:
-            for trainee in trainees:
+            for trainee in self._all:
                 if not trainee.job and (job := next(jobs, None)):
                     trainee.begin(job)
-            if not (busy := {trainee.pipe: trainee for trainee in trainees if trainee.job}):
+            if not (busy := {trainee.pipe: trainee for trainee in self._all if trainee.job}):
                 return
-            with signals.allowed():
+            with self._signals.allowed():
                 ready = multiprocessing.connection.wait(list(busy))
             for pipe, trainee in busy.items():
                 if pipe in ready:
                     trainee.listen()
-    finally:
-        for trainee in trainees:
+
+    def close(self) -> None:
+        for trainee in self._all:
             trainee.end()
 
 
