@@ -130,6 +130,7 @@ def test_flags_override_the_config_file_and_that_the_preset(monkeypatch):
         ("train CartPole-v1 --profil", "Did you mean --profile?"),
         ("train CartPole-v1 Acrobot-v1", "unrecognized arguments: Acrobot-v1. See acktr train --help."),
         ("eval absent --episode 3", "Did you mean --episodes?"),
+        ("train CartPole-v1 --stps 9 --sed 1", "Did you mean --steps? Did you mean --seed?"),
         ("plot absent --gamma 0.9", "See acktr plot --help."),
         ("bench quick --env-kwargs g=1 g=2", "takes one value for each key"),
         ("eval absent", "Cannot read absent"),

@@ -15,7 +15,9 @@ from run_helpers import FORMAT_1, column
 from subprocesses import run_python
 
 from acktr import ACKTR
+from acktr.acting import Scores
 from acktr.cli import main
+from acktr.common.episodes import Episode
 from acktr.errors import InputError
 from acktr.runs.folder import RunFolder
 from acktr.runs.signals import Signals
@@ -69,7 +71,7 @@ def test_an_agent_cannot_take_back_a_folder_that_holds_another_run():
 
 def test_another_task_gets_a_best_policy_of_its_own(monkeypatch):
     scores = iter([9.0, 1.0])
-    monkeypatch.setattr(ACKTR, "evaluate", lambda *_, **__: [next(scores)])
+    monkeypatch.setattr(ACKTR, "evaluate", lambda *_, **__: Scores([Episode(next(scores), 1, 0)]))
     ACKTR("toy_envs:Counter-v0", eval_every=8, **TINY).learn(8, out="run")
     command = "train --resume run --env toy_envs:Counter --env-kwargs length=2 --steps 16"
     assert main(command.split()) == 0

@@ -39,7 +39,8 @@ class Detections:
                 seen.append("1 number" if size == 1 else f"{size:,} {kind}")
         if actions.classes:
             counts = " or ".join(map(str, sorted(set(actions.classes))))
-            acts = f"{_some(len(actions.classes), 'choice')} among {counts} actions"
+            several = f"{len(actions.classes)} choices, each among " if len(actions.classes) > 1 else ""
+            acts = f"{several}{counts} discrete actions"
             acts += ", with action masks" if policy.masked else ", without action masks"
         else:
             acts = _some(actions.size, "continuous action")
