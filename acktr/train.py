@@ -13,7 +13,7 @@ from acktr.acting.evaluation import Scores
 from acktr.algorithm.interface import UpdatePlan, UpdateReport
 from acktr.common.episodes import Episode
 from acktr.common.vector import EnvironmentFault
-from acktr.config.schedules import discount, kl_bound, learning_rate, rate_change, share_left
+from acktr.config.schedules import discount, exploring, is_outcome_late, kl_bound, learning_rate, rate_change
 from acktr.config.settings import Settings
 from acktr.errors import TrainingError
 from acktr.runs.metrics import Metrics, Progress
@@ -56,18 +56,19 @@ def train(
 
 
 def plan_update(settings: Settings, progress: Progress, continuous_actions: int) -> UpdatePlan:
-    lengths = (episode.length for episode in progress.episodes)
-    final_share = progress.final_squares / (progress.squares or 1)
+    lengths = [episode.length for episode in progress.episodes]
+    late_outcome = is_outcome_late(settings, progress.final_squares / (progress.squares or 1), lengths)
     return UpdatePlan(
         steps=progress.steps,
         updates=progress.updates,
         max_kl=kl_bound(settings, progress.steps, continuous_actions),
         learning_rate=learning_rate(settings, progress.steps) * progress.rate_factor,
-        gamma=discount(settings, progress.reward_mean, progress.reward_square, lengths, final_share),
+        gamma=discount(settings, progress.reward_mean, progress.reward_square, lengths, late_outcome),
         usual_variance=progress.usual_variance,
         # Statistics that were not finite hold up every step until new ones come.
         new_statistics=progress.updates % settings.stats_interval == 0 or progress.skips_in_a_row > 0,
-        exploring=share_left(settings, progress.steps),
+        late_outcome=late_outcome,
+        exploring=exploring(settings, progress.steps),
     )
 
 

@@ -19,6 +19,7 @@ _FEATURES = 128
 _SPARSE_SHARE = 0.8  # of the rewards, which the actions alone must explain
 _EXACT = 1e-4  # an error below this many of the rewards' deviations is rounding
 _REFITS = 5
+_ENOUGH_FINDS = 100  # rewards above the usual. So many teach the task, and the bonus would only distract.
 
 
 class Curiosity:
@@ -26,7 +27,8 @@ class Curiosity:
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self._units = setup, setup.policy.reward_units
-        self._is_sparse = tf.Variable(False)
+        self._usual = tf.Variable(np.array(np.nan))  # a higher reward is a find; NaN unless they are sparse
+        self._finds = tf.Variable(np.zeros(()))
         self._inputs = tf.Variable(np.zeros(2))  # how many have been seen, and the sum of their squared norms
         self._products = tf.Variable(np.eye(_FEATURES))  # Σ
 
@@ -39,22 +41,37 @@ class Curiosity:
         actions, valid = self._setup.policy.actions, rollout.valid
         rows = np.column_stack([rollout.rewards[valid], action_terms(actions, rollout.actions[valid])])
         rows = self._setup.team.join(rows, lambda *parts: np.vstack(parts))
-        self._is_sparse.assign(mostly_follow(rows[:, 0], rows[:, 1:]))
+        self._usual.assign(highest_usual_reward(rows[:, 0], rows[:, 1:]))
 
     def state(self) -> dict[str, tf.Variable]:
-        return {"is_sparse": self._is_sparse, "inputs": self._inputs, "products": self._products}
+        return {
+            "usual": self._usual,
+            "finds": self._finds,
+            "inputs": self._inputs,
+            "products": self._products,
+        }
 
     @property
-    def is_needed(self) -> bool:
-        """A constant reward is not sparse if it pays for staying alive."""
-        pays_for_life = self._units.lifetimes.vary and self._units.offset > 0
-        return not pays_for_life and bool(self._is_sparse.numpy())
+    def need(self) -> float:
+        """From 1 while a sparse task has paid nothing above the usual, to 0.
 
-    def novelty(self, rollout: Rollout) -> np.ndarray:
-        """Counts the rollout as seen, and gives the novelty of its N rows.
-
-        Their mean is taken off, or the bonus would pay for making episodes last.
+        A constant reward is not sparse if it pays for staying alive.
         """
+        pays_for_life = self._units.lifetimes.vary and self._units.offset > 0
+        if pays_for_life or np.isnan(self._usual.numpy()):
+            return 0
+        return max(1 - float(self._finds.numpy()) / _ENOUGH_FINDS, 0)
+
+    def bonus(self, rollout: Rollout) -> np.ndarray | float:
+        """Counts the rollout as seen, and gives the bonus of its N rows."""
+        if not self.need:
+            return 0
+        finds = np.sum(rollout.rewards[rollout.valid] > self._usual.numpy(), dtype=float)
+        self._finds.assign_add(self._setup.team.join(finds, np.add))
+        return self.need * self._novelty(rollout)
+
+    def _novelty(self, rollout: Rollout) -> np.ndarray:
+        """Less its mean, or the bonus would pay for making episodes last."""
         team, valid = self._setup.team, rollout.valid
         x = np.hstack(rollout.inputs)[valid]
         added = team.join(np.array([len(x), np.square(x).sum(dtype=float)]), np.add)
@@ -81,14 +98,19 @@ def action_terms(space: Actions, actions: np.ndarray) -> np.ndarray:
     return np.hstack([np.ones((len(applied), 1)), np.abs(applied), np.square(applied)])
 
 
-def mostly_follow(rewards: np.ndarray, terms: np.ndarray) -> bool:
-    """Whether most rewards are exactly one weighted sum of the terms, by least trimmed squares."""
+def highest_usual_reward(rewards: np.ndarray, terms: np.ndarray) -> float:
+    """A bound on what acting alone earns, or NaN if the rewards are not sparse.
+
+    They are sparse if most are exactly one weighted sum of the terms. Least trimmed squares looks for it.
+    """
     most = int(_SPARSE_SHARE * len(rewards))
     if most <= 2 * terms.shape[1]:  # so few would fit whatever they are
-        return False
-    rewards = rewards - np.median(rewards)
-    kept = np.argsort(np.abs(rewards), kind="stable")[:most]
+        return np.nan
+    centred = rewards - np.median(rewards)
+    usual = np.argsort(np.abs(centred), kind="stable")[:most]
     for _ in range(_REFITS):
-        errors = np.abs(terms @ np.linalg.lstsq(terms[kept], rewards[kept])[0] - rewards)
-        kept = np.argsort(errors, kind="stable")[:most]
-    return bool(errors[kept].max() <= _EXACT * rewards.std())
+        errors = np.abs(terms @ np.linalg.lstsq(terms[usual], centred[usual])[0] - centred)
+        usual = np.argsort(errors, kind="stable")[:most]
+    if errors[usual].max() > _EXACT * centred.std():
+        return np.nan
+    return float(rewards[usual].max() + np.ptp(rewards[usual]))  # with room for actions not yet tried

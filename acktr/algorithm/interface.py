@@ -25,6 +25,7 @@ class UpdatePlan(NamedTuple):
     gamma: float
     usual_variance: float = 0.0  # of the advantages; 0 while it is unknown
     new_statistics: bool = True  # whether the curvature is estimated from this batch too
+    late_outcome: bool = False  # whether the rewards come mostly at the ends of long episodes
     exploring: float = 0.0  # the share of `curiosity` and `barrier_coef` that is in force
 
 

@@ -32,9 +32,8 @@ class OnPolicyLearner:
         actor, critic, settings, gamma = self.actor, self.critic, self.settings, plan.gamma
         is_first = not self._units.returns.count  # of these weights, whichever run they are from
         rewards, unscaled_rewards = self.scale_rewards(rollout, gamma)
-        curiosity = self.curiosity if self.curiosity and self.curiosity.is_needed else None
-        if curiosity:
-            rewards = rewards + settings.curiosity * plan.exploring * curiosity.novelty(rollout)
+        if self.curiosity:
+            rewards = rewards + settings.curiosity * plan.exploring * self.curiosity.bonus(rollout)
 
         # The critic's targets are λ-returns: Rₜ = V(sₜ) + Aₜ.
         values = critic.values(rollout)
@@ -51,20 +50,25 @@ class OnPolicyLearner:
                 values = critic.fitted_values(rollout)  # waits, so that a better critic judges the actions
 
             # Aₜ = δₜ + γλ Aₜ₊₁, where δₜ = rₜ + γ V(sₜ₊₁) − V(sₜ).
-            advantages = estimate_advantages(rollout, rewards, values, gamma, settings.gae_lambda)
+            heeds_outcomes = plan.late_outcome and settings.outcome_lambda > 0
+            actor_lambda = settings.outcome_lambda if heeds_outcomes else settings.gae_lambda
+            advantages = estimate_advantages(rollout, rewards, values, gamma, actor_lambda)
             advantages, variance = standardize(advantages, rollout.valid, settings, self.team)
             batch = batch.with_advantages(advantages)
 
             # A batch whose advantages vary more than usual gets more of the bound on the KL.
-            max_kl = plan.max_kl * kl_share(settings, variance, plan.usual_variance)
+            # But the few in which an outcome is paid would leave too little for the many that lead up to it.
+            max_kl = plan.max_kl * (
+                1 if heeds_outcomes else kl_share(settings, variance, plan.usual_variance)
+            )
 
             # θ ← θ − η F⁻¹∇L, where L = −mean(A log π) and η = min(rate, √(2 max_kl / ∇Lᵀ F⁻¹ ∇L)).
             # `Descent` in curvature/descent.py has these formulas.
             gradient = actor.gradient(batch, rollout.activations)
             step = actor.descend(batch, gradient, max_kl, plan.learning_rate)
 
-        if curiosity and is_first:  # with little noise, a cost of acting would end the search at once
-            actor.raise_noise(settings.sparse_noise)
+        if is_first and self.curiosity and self.curiosity.need == 1:
+            actor.raise_noise(settings.sparse_noise)  # with little, a cost of acting ends the search at once
         if not step.skip:  # an action with no bounds gets a larger unit if its best value lies far away
             actor.widen_unbounded_actions(rollout, advantages)
         return UpdateReport.of(rollout, step, fit.result(), variance, returns, unscaled_rewards)

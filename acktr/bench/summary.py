@@ -13,7 +13,7 @@ from acktr.bench import published
 from acktr.bench.plan import readable
 from acktr.bench.published import Published
 from acktr.bench.results import Result
-from acktr.bench.suites import SUITES
+from acktr.bench.suites import OURS, SUITES
 
 RESAMPLES = 2000
 _ORDER = list(dict.fromkeys(task for suite in SUITES.values() for task in suite.tasks))
@@ -68,7 +68,9 @@ def summarise(results: Iterable[Result], thresholds: Mapping[str, float]) -> lis
         threshold = own[0].solved_at if paper is None else min(0.75 * paper.score, paper.score / 0.75)
         rows = published.scores(task) if stock else []
         threshold = thresholds.get(task, threshold)
-        summaries.append(TaskSummary(readable(task), dict(grouped[task]), rows, paper, threshold))
+        summaries.append(
+            TaskSummary(readable(task.removeprefix(OURS)), dict(grouped[task]), rows, paper, threshold)
+        )
     return summaries
 
 

@@ -56,6 +56,7 @@ class Need(enum.Enum):
     NORMALIZED_OBSERVATIONS = "`normalize_observations`"
     NORMALIZED_REWARDS = "`normalize_rewards`"
     RAISED_HORIZON = "`horizon_scale`"
+    SHARED_KL = "`usual_kl_share`"
     CURIOSITY = "`curiosity`, with `network` mlp and `normalize_rewards`"
     ATARI = "an Atari id"
     SEVERAL_ENVIRONMENTS = "several environments other than Atari's"

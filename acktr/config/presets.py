@@ -7,24 +7,39 @@ from acktr.config.settings import ABOUT, FIELDS, NETWORKS, Settings
 from acktr.config.values import checked_settings
 from acktr.errors import InputError
 
-_ANY_TASK = {"horizon_scale": 400.0, "horizon_to_outcome": True, "curiosity": 1.0}
-_DISCRETE = {**_ANY_TASK, "barrier_coef": 0.05}
+_ANY_TASK = {
+    "horizon_scale": 400.0,
+    "horizon_to_outcome": True,
+    "curiosity": 1.0,
+    "max_kl_floor": 0.02,
+    "usual_kl_share": 0.25,
+    "critic_activation": "relu",
+    "critic_first": True,
+}
+_DISCRETE = {
+    **_ANY_TASK,
+    "rollout_steps": 64,
+    "gae_lambda": 0.9,
+    "barrier_coef": 0.05,
+    "max_kl": 0.12,
+    "least_kl_share": 0.2,
+    "critic_steps": 8,
+    "critic_damping": 0.05,
+    "critic_learning_rate": 0.5,
+}
 _CONTINUOUS = {
     **_ANY_TASK,
     "stagger_episodes": True,
     "sparse_noise": 1.0,
     "gae_lambda": 0.8,
+    "outcome_lambda": 0.98,
     "initial_log_std": -1.0,
     "min_log_std": -2.3,
     "max_kl": 0.16,
     "max_kl_per_action": 0.027,
-    "max_kl_floor": 0.02,
-    "usual_kl_share": 0.25,
     "overshoot_coef": 0.3,
     "damping": 0.03,
     "critic_hidden_sizes": (128, 128),
-    "critic_activation": "relu",
-    "critic_first": True,
     "critic_damping": 0.005,
 }
 _SHARED_CNN = {

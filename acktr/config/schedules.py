@@ -20,7 +20,6 @@ _LONGEST_HORIZON = 1000  # steps, which horizon_scale does not go beyond
 _FAR_SIGHTED_RUN = 300_000  # steps, from which a run may have that horizon
 _LONG_RUN = 1_000_000  # steps, from which max_kl_per_action holds as it is
 _MEMORY = 50  # updates, of the moving averages
-_LEAST_KL_SHARE = 0.002  # far below it, rounding would decide a measured KL
 _CALM_VARIANCE = 1e-4  # of advantages from normalised rewards; less is mostly the critic's error
 
 
@@ -32,9 +31,9 @@ def seeds(settings: Settings, stream: Stream, counter: int = 0) -> np.random.See
     return np.random.SeedSequence(settings.seed, spawn_key=(int(stream), counter))
 
 
-def share_left(settings: Settings, steps: int) -> float:
-    """Of the budget. What is there only for exploring fades with it."""
-    return max(1 - steps / settings.steps, 0)
+def exploring(settings: Settings, steps: int) -> float:
+    """The share that is in force of what is there only for exploring. The end of a run is free of it."""
+    return max(1 - steps / settings.steps, 0) ** 2
 
 
 def kl_bound(settings: Settings, steps: int, continuous_actions: int) -> float:
@@ -56,7 +55,7 @@ def kl_share(settings: Settings, variance: float, usual: float) -> float:
     if not (settings.usual_kl_share and usual):
         return settings.usual_kl_share or 1
     usual += _CALM_VARIANCE if settings.normalize_rewards else 0
-    return min(max(settings.usual_kl_share * variance / usual, _LEAST_KL_SHARE), 1)
+    return min(max(settings.usual_kl_share * variance / usual, settings.least_kl_share), 1)
 
 
 def moving_average(average: float, value: float, updates: int) -> float:
@@ -64,20 +63,24 @@ def moving_average(average: float, value: float, updates: int) -> float:
     return average + (value - average) / (min(updates + 1, _MEMORY) if average else 1)
 
 
+def is_outcome_late(settings: Settings, final_share: float, episode_lengths: Iterable[int]) -> bool:
+    """Whether most of the squared rewards come at terminations, and episodes outlast `gamma`'s horizon."""
+    return final_share > 0.5 and max(episode_lengths, default=0) * (1 - settings.gamma) > 1
+
+
 def discount(
-    settings: Settings, mean: float, square: float, episode_lengths: Iterable[int], final_share: float = 0
+    settings: Settings, mean: float, square: float, episode_lengths: Iterable[int], late_outcome: bool = False
 ) -> float:
     """From the rewards' mean and mean square. Where they mostly cancel, a short horizon would mislead.
 
     It does not outgrow the shortest episode: a robot that can fall would settle for a slow, safe gait.
-    But if most of the squared rewards, their `final_share`, come at terminations, it may span the longest:
-    a lander that cannot see its landing would hover.
+    But it may span the longest to reach a late outcome: a lander that cannot see its landing would hover.
     A short run is held to a short horizon, since a long one takes many updates to learn.
     """
     deviation = math.sqrt(max(square - mean**2, 0))
     wanted = settings.horizon_scale * deviation / max(abs(mean), sys.float_info.min)
     longest = _LONGEST_HORIZON * min(settings.steps / _FAR_SIGHTED_RUN, 1) ** 2
-    episode = max if settings.horizon_to_outcome and final_share > 0.5 else min
+    episode = max if settings.horizon_to_outcome and late_outcome else min
     horizon = min(wanted, longest, episode(episode_lengths, default=math.inf))
     return max(settings.gamma, 1 - 1 / horizon) if horizon else settings.gamma
 

@@ -148,7 +148,7 @@ class Settings:
     horizon_to_outcome: bool = setting(
         False,
         "Let `horizon_scale` raise the horizon as far as the longest recent episode, if the rewards come "
-        "mostly at the episodes' ends.",
+        "mostly at the ends of long episodes.",
         SettingGroup.OBJECTIVE,
         needs=(Need.RAISED_HORIZON,),
     )
@@ -160,6 +160,16 @@ class Settings:
         "returns.",
         limits=Limits(least=0, most=1),
         is_common=True,
+    )
+    outcome_lambda: float = setting(
+        0.0,
+        "Estimate the actor's advantages with this lambda, if the rewards come mostly at the ends of long "
+        "episodes.",
+        SettingGroup.OBJECTIVE,
+        details="Every batch then gets the whole KL bound, whatever `usual_kl_share` is.",
+        limits=Limits(least=0, most=1),
+        zero_means="that such tasks are treated as any other",
+        adapts="gae_lambda",
     )
     normalize_observations: bool = setting(
         True,
@@ -375,6 +385,13 @@ class Settings:
         adapts="max_kl",
         needs=(Need.KFAC_ACTOR,),
     )
+    least_kl_share: float = setting(
+        0.002,  # far below it, rounding would decide a measured KL
+        "Give a batch at least this share of the KL bound, however little its advantages vary.",
+        SettingGroup.ACTOR,
+        limits=Limits(above=0, most=1),
+        needs=(Need.KFAC_ACTOR, Need.SHARED_KL),
+    )
     measure_kl: bool = setting(
         True,
         "Measure the real KL divergence of each update, and rescale the step to hold the bound.",
@@ -453,7 +470,7 @@ class Settings:
         "Keep every discrete action in use, by a penalty with this weight on the KL divergence from the "
         "uniform policy.",
         SettingGroup.OBJECTIVE,
-        details="The weight falls linearly to zero over the budget.",
+        details="The weight fades to zero over the budget.",
         limits=Limits(least=0),
         needs=(Need.DISCRETE_ACTIONS,),
     )
@@ -461,14 +478,14 @@ class Settings:
         0.0,
         "Where the rewards are sparse, add a bonus with this weight for observations that are seldom seen.",
         SettingGroup.OBJECTIVE,
-        details="The weight falls linearly to zero over the budget. The logs still show the real returns.",
+        details="The bonus fades over the budget, and as rewards are found. The logs show the real returns.",
         limits=Limits(least=0),
         needs=(Need.MLP, Need.NORMALIZED_REWARDS),
     )
     sparse_noise: float = setting(
         0.0,
-        "Where `curiosity` finds the rewards sparse, raise the standard deviation of a new policy's "
-        "continuous actions to this value.",
+        "Where `curiosity` finds no reward in the first rollout, raise the standard deviation of a new "
+        "policy's continuous actions to this value.",
         SettingGroup.OBJECTIVE,
         limits=Limits(least=0, most=100),
         zero_means="that it stays at its initial value",

@@ -39,7 +39,7 @@ class Progress:
     usual_variance: float = 0.0  # of the advantages, for `usual_kl_share`
     reward_mean: float = 0.0  # these two are for `horizon_scale`
     reward_square: float = 0.0
-    squares: float = 0.0  # the sum of all squared rewards; these two are for `horizon_to_outcome`
+    squares: float = 0.0  # the sum of all squared rewards; these two tell whether outcomes come late
     final_squares: float = 0.0  # its part from terminations
     episodes: deque[Episode] = field(default_factory=lambda: deque(maxlen=RECENT_EPISODES))
     reports_success: bool = False  # whether any episode has said if it was one
