@@ -85,7 +85,7 @@ def pong(out: Path) -> list[bool]:
 def recipes(out: Path) -> list[bool]:
     """What the default recipes' further work costs."""
     robot, game = f"ours HalfCheetah-v4 1 {ENDLESS}", f"ours PongNoFrameskip-v4 1 {ENDLESS} every_update=true"
-    robots = rates({"acktr": robot, "plain": f"{robot} preset=discrete"}, out)
+    robots = rates({"acktr": robot, "plain": f"{robot} preset=plain"}, out)
     plain = "rollout_steps=20 stats_interval=3 center_images=false conv_leak=0 conv_rate=1 head_rate=1"
     games = rates({"acktr": game, "plain": f"{game} {plain}"}, out, 5)
     return [

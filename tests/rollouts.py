@@ -20,7 +20,7 @@ from acktr.runner import Runner
 PLAIN = {"gamma": 0.5, "gae_lambda": 1, "normalize_observations": False, "normalize_rewards": False}
 
 
-def runner_for(env, preset="discrete", count=1, backend="auto", **overrides):
+def runner_for(env, preset="plain", count=1, backend="auto", **overrides):
     task, settings = Task(env), resolve_preset(preset, {"num_envs": count, **overrides})
     policy = ActorCritic(task.observations, task.actions, settings, Weights(np.random.default_rng(0)))
     environments = task.open(backend, count, np.random.SeedSequence(0))

@@ -14,6 +14,7 @@ from acktr.config.settings import ABOUT, FIELDS
 from acktr.errors import InputError
 from acktr.runtime.files import user_path
 
+_KEYWORDS = {"env_kwargs", "eval_env_kwargs"}
 _SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _ABLATIONS = """\
 Every setting of acktr train but the seed is a flag here too. Give it several values to compare them. \
@@ -125,10 +126,12 @@ def _bench(thresholds: Sequence[tuple[str, float]], **options: Any) -> None:
     from acktr.bench.command import bench
 
     values = {name: options.pop(name) for name in FIELDS if name in options}
-    if (pairs := values.get("env_kwargs")) is not None:
-        if len(dict(pairs)) < len(pairs):
-            raise InputError("--env-kwargs takes one value for each key. Repeat the command for each value.")
-        values["env_kwargs"] = dict(pairs)
-    for name in {"env_kwargs", "wrappers"} & set(values):  # these add up, and make no ablation
+    for name in _KEYWORDS & set(values):
+        if len(dict(values[name])) < len(values[name]):
+            raise InputError(
+                f"{flag_of(name)} takes one value for each key. Repeat the command for each value."
+            )
+        values[name] = dict(values[name])
+    for name in {*_KEYWORDS, "wrappers"} & set(values):  # these add up, and make no ablation
         values[name] = [values[name]]
     bench(thresholds=dict(thresholds), values=values, **options)

@@ -162,6 +162,7 @@ PRESETS: Mapping[str, Mapping[str, Any]] = {
     "discrete": _DISCRETE,
     "images": _IMAGES,
     "atari": {**_IMAGES, **_ATARI, **_TUNED_FOR_ATARI},
+    "plain": {},
     "paper-mujoco": _PAPER_MUJOCO,
     "paper-atari": _PAPER_ATARI,
     "a2c": {**_A2C, "optimizer": "torch_rmsprop", "value_coef": 0.5, "initial_log_std": -0.5},

@@ -21,7 +21,7 @@ Each setting is a flag, a key of a `--config` file and a keyword of `ACKTR`:
 
 A flag overrides the config file, which overrides the preset, which overrides the default.
 Unless you name a preset, the environment decides it: `atari` for Atari games, `images` for other images,
-and otherwise `continuous` or `discrete`, by its actions. The preset `discrete` is the defaults themselves.
+and otherwise `continuous` or `discrete`, by its actions. The preset `plain` is the defaults themselves.
 
 Most runs need only the settings in **bold**, which `acktr train --help` shows.
 `acktr train --help-all` shows them all. Some have an effect only together with something else, as their
