@@ -13,7 +13,15 @@ from acktr.acting.evaluation import Scores
 from acktr.algorithm.interface import UpdatePlan, UpdateReport
 from acktr.common.episodes import Episode
 from acktr.common.vector import EnvironmentFault
-from acktr.config.schedules import discount, exploring, is_outcome_late, kl_bound, learning_rate, rate_change
+from acktr.config.schedules import (
+    discount,
+    exploring,
+    is_outcome_late,
+    kl_bound,
+    learning_rate,
+    least_kl_share,
+    rate_change,
+)
 from acktr.config.settings import Settings
 from acktr.errors import TrainingError
 from acktr.runs.metrics import Metrics, Progress
@@ -69,6 +77,7 @@ def plan_update(settings: Settings, progress: Progress, continuous_actions: int)
         new_statistics=progress.updates % settings.stats_interval == 0 or progress.skips_in_a_row > 0,
         late_outcome=late_outcome,
         exploring=exploring(settings, progress.steps),
+        least_kl_share=least_kl_share(settings),
     )
 
 

@@ -50,6 +50,15 @@ def rows(name):
         return list(csv.DictReader(file))
 
 
+def test_the_generality_suite_gives_each_task_its_budget_unless_one_is_chosen():
+    suite = SUITES["generality"]
+    steps = {run.task: run.steps for run in plan(suite, None, None, range(1), {})}
+    assert (steps["LunarLander-v3"], steps["Blackjack-v1"], len(steps)) == (300_000, 50_000, 22)
+    assert {run.steps for run in plan(suite, None, None, range(1), {"steps": [1000]})} == {1000}
+    assert suite.own_steps.keys() <= steps.keys()
+    assert all(callable(registry.find(task)) for task in steps if ":" in task)
+
+
 def test_a_suite_is_stopped_resumed_and_skipped_and_a_failure_loses_nothing(monkeypatch, capsys):
     monkeypatch.setenv("PYTHONPATH", str(Path(toy_envs.__file__).parent), prepend=os.pathsep)
     Path("held.py").write_text(HELD_COUNTER)

@@ -13,11 +13,12 @@ from acktr.algorithm.interface import UpdatePlan
 from acktr.algorithm.losses import surrogate_loss
 from acktr.common.actions import Actions
 from acktr.config.presets import PRESETS, resolve_preset
-from acktr.config.schedules import kl_share
+from acktr.config.schedules import kl_share, least_kl_share
 from acktr.train import present_discount
 
 pytestmark = pytest.mark.usefixtures("elsewhere")
 EXPLORING = ("curiosity", "sparse_noise", "barrier_coef", "horizon_to_outcome", "outcome_lambda")
+EXPLORING += ("outcome_damping", "short_run_kl_share")
 
 
 class Desert(gym.Env):
@@ -160,8 +161,18 @@ def test_a_late_outcome_gets_its_own_lambda_and_the_whole_bound():
     assert report.actor.kl == pytest.approx(0.02, rel=0.1)
 
 
-def test_a_calm_batch_keeps_the_least_share():
-    assert kl_share(resolve_preset("discrete", {}), 1e-9, 1) == 0.2
+@pytest.mark.parametrize(("at_end", "damping"), [(True, 0.05), (False, 0.005)])
+def test_a_late_outcome_damps_the_critic(at_end, damping):
+    agent = ACKTR(lambda: Landing(at_end), num_envs=4, rollout_steps=256, stagger_episodes=False)
+    agent.learn(callback=lambda metrics: metrics.nupdates < 3)
+    stored = agent.state.snapshot(True).arrays["optimizer/critic/descent/damping/variable"]
+    assert stored == pytest.approx(damping)
+
+
+@pytest.mark.parametrize(("steps", "share"), [(1e3, 0.5), (2.5e5, 0.1), (1e6, 0.002)])
+def test_a_calm_batch_keeps_more_of_the_bound_in_a_short_run(steps, share):
+    settings = resolve_preset("continuous", {"steps": steps})
+    assert kl_share(settings, 1e-9, 1, least_kl_share(settings)) == pytest.approx(share)
 
 
 def test_other_presets_and_stored_runs_have_none_of_it():

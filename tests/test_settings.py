@@ -160,18 +160,21 @@ def test_a_zero_with_a_meaning_is_allowed():
 
 
 @pytest.mark.parametrize(
-    ("given", "left_on"),
+    ("given", "turned_off"),
     [
-        ({}, {"horizon_scale", "max_kl_per_action", "usual_kl_share"}),
-        ({"gamma": 0.99, "max_kl": 0.16}, {"horizon_scale", "max_kl_per_action", "usual_kl_share"}),
-        ({"gamma": 0.9}, {"max_kl_per_action", "usual_kl_share"}),
-        ({"max_kl": 0.1}, {"horizon_scale"}),
-        ({"max_kl": 0.1, "usual_kl_share": 0.5}, {"horizon_scale", "usual_kl_share"}),
+        ({}, set()),
+        ({"gamma": 0.99, "max_kl": 0.16}, set()),
+        ({"gamma": 0.9}, {"horizon_scale"}),
+        ({"max_kl": 0.1}, {"max_kl_per_action", "usual_kl_share"}),
+        ({"max_kl": 0.1, "usual_kl_share": 0.5}, {"max_kl_per_action"}),
+        ({"gae_lambda": 0.9, "critic_damping": 0.1}, {"outcome_lambda", "outcome_damping"}),
     ],
 )
-def test_a_chosen_value_turns_off_what_would_adapt_it(given, left_on):
+def test_a_chosen_value_turns_off_what_would_adapt_it(given, turned_off):
     settings = resolve_preset("continuous", given)
-    assert {name for name, about in ABOUT.items() if about.adapts and getattr(settings, name)} == left_on
+    assert {
+        name for name, about in ABOUT.items() if about.adapts and not getattr(settings, name)
+    } == turned_off
 
 
 def test_the_scopes_are_those_that_stored_runs_rely_on():

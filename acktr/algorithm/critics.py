@@ -12,7 +12,7 @@ import tensorflow as tf
 from acktr.algorithm.advantages import Values
 from acktr.algorithm.interface import Skip
 from acktr.algorithm.losses import value_loss
-from acktr.algorithm.minimizers import make_minimizer
+from acktr.algorithm.minimizers import Natural, make_minimizer
 from acktr.algorithm.setup import Setup
 from acktr.algorithm.transitions import Transitions
 from acktr.config.step_settings import StepSettings
@@ -32,6 +32,9 @@ class Critic(abc.ABC):
     def values(self, rollout: Rollout) -> Values:
         """At the weights that the rollout was collected with. Ask before the fit."""
         return self._with_following(rollout, rollout.values)
+
+    def use_outcome_damping(self, late_outcome: bool) -> None:  # noqa: B027
+        """For the next fit, switches to the setting `outcome_damping` or back, if it has an effect."""
 
     @abc.abstractmethod
     def fitting(self, batch: Transitions, new_statistics: bool) -> contextlib.AbstractContextManager[Fit]:
@@ -68,6 +71,14 @@ class ValueCritic(Critic):
         loss = functools.partial(value_loss, policy, decay, kernels)
         self.minimizer = make_minimizer(setup, loss, weights, StepSettings.of_critic(settings))
         self._graphs = {new: setup.graph(functools.partial(self._steps, new)) for new in (False, True)}
+        self._is_late: bool | None = None  # as the damping was last set; unknown after a restore
+
+    def use_outcome_damping(self, late_outcome: bool) -> None:
+        settings = self._setup.settings
+        if settings.outcome_damping and isinstance(self.minimizer, Natural) and late_outcome != self._is_late:
+            usual = StepSettings.of_critic(settings).damping
+            self.minimizer.optimizer.damping = settings.outcome_damping if late_outcome else usual
+            self._is_late = late_outcome
 
     @contextlib.contextmanager
     def fitting(self, batch: Transitions, new_statistics: bool) -> Iterator[Fit]:

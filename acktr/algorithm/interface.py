@@ -27,6 +27,7 @@ class UpdatePlan(NamedTuple):
     new_statistics: bool = True  # whether the curvature is estimated from this batch too
     late_outcome: bool = False  # whether the rewards come mostly at the ends of long episodes
     exploring: float = 0.0  # the share of `curiosity` and `barrier_coef` that is in force
+    least_kl_share: float = 0.0  # of `max_kl`, for the calmest batch
 
 
 class Skip(enum.IntEnum):

@@ -41,6 +41,9 @@ class OnPolicyLearner:
         returns = values.now + estimate_advantages(rollout, rewards, values, gamma, target_lambda)
         batch = Transitions.of(rollout, returns, settings, plan.exploring)
 
+        # A few outcomes make noisy targets, which a lightly damped critic would learn by heart.
+        critic.use_outcome_damping(plan.late_outcome)
+
         # While this block runs, the critic takes Gauss-Newton steps on ½ mean((V − R)²).
         with critic.fitting(batch, plan.new_statistics) as fit:
             if plan.new_statistics:  # some presets renew the curvature only now and then
@@ -59,7 +62,9 @@ class OnPolicyLearner:
             # A batch whose advantages vary more than usual gets more of the bound on the KL.
             # But the few in which an outcome is paid would leave too little for the many that lead up to it.
             max_kl = plan.max_kl * (
-                1 if heeds_outcomes else kl_share(settings, variance, plan.usual_variance)
+                1
+                if heeds_outcomes
+                else kl_share(settings, variance, plan.usual_variance, plan.least_kl_share)
             )
 
             # θ ← θ − η F⁻¹∇L, where L = −mean(A log π) and η = min(rate, √(2 max_kl / ∇Lᵀ F⁻¹ ∇L)).

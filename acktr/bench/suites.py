@@ -27,21 +27,15 @@ _GAMES = ("BeamRider", "Breakout", "Pong", "Qbert", "Seaquest", "SpaceInvaders")
 
 OURS = "acktr.bench.tasks:"  # what the names of the suite's own factories begin with
 TUNED_ON = (  # with other seeds than those of the published figures
-    *(
-        "MountainCarContinuous-v0",
-        "Pendulum-v1",
-        "LunarLander-v3",
-        "LunarLanderContinuous-v3",
-        "FrozenLake-v1",
-    ),
-    *(f"{OURS}{task}" for task in ("cliff_walking", "door_key_5x5", "cheetah_run", "simple_spread")),
+    *("MountainCarContinuous-v0", "Pendulum-v1", "MountainCar-v0", "FrozenLake-v1", "Taxi-v4"),
+    *("LunarLander-v3", "LunarLanderContinuous-v3"),
+    *(f"{OURS}{task}" for task in ("cliff_walking", "door_key_5x5", "lava_gap_s6")),
+    *(f"{OURS}{task}" for task in ("cheetah_run", "cartpole_swingup", "simple_spread")),
 )
 HELD_OUT = (
-    *("MountainCar-v0", "BipedalWalker-v3", "Blackjack-v1", "Taxi-v4"),
-    *(
-        f"{OURS}{task}"
-        for task in ("lava_gap_s6", "cartpole_swingup", "ball_in_cup_catch", "simple_reference")
-    ),
+    *("BipedalWalker-v3", "Blackjack-v1", "FrozenLake8x8-v1"),
+    *(f"{OURS}{task}" for task in ("dynamic_obstacles_6x6", "empty_random_6x6")),
+    *(f"{OURS}{task}" for task in ("ball_in_cup_catch", "finger_spin", "walker_stand", "simple_reference")),
 )
 _LONGER = {
     **dict.fromkeys(

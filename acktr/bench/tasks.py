@@ -39,6 +39,22 @@ def lava_gap_s6() -> gym.Env[Any, Any]:
     return _minigrid("LavaGapS6")
 
 
+def dynamic_obstacles_6x6() -> gym.Env[Any, Any]:
+    return _minigrid("Dynamic-Obstacles-6x6")
+
+
+def empty_random_6x6() -> gym.Env[Any, Any]:
+    return _minigrid("Empty-Random-6x6")
+
+
+def finger_spin() -> gym.Env[Any, Any]:
+    return _dm_control("finger-spin")
+
+
+def walker_stand() -> gym.Env[Any, Any]:
+    return _dm_control("walker-stand")
+
+
 def cheetah_run() -> gym.Env[Any, Any]:
     return _dm_control("cheetah-run")
 

@@ -15,8 +15,8 @@ MAX_CONFIG_BYTES = 2**20
 ADDED_BY_FORMAT: Mapping[int, Mapping[str, Any]] = {
     2: {"clip_observations": True, "max_image_features": 0},
     3: {
-        **{"horizon_to_outcome": False, "outcome_lambda": 0.0, "least_kl_share": 0.002},
-        **{"barrier_coef": 0.0, "curiosity": 0.0, "sparse_noise": 0.0},
+        **{"horizon_to_outcome": False, "outcome_lambda": 0.0, "outcome_damping": 0.0},
+        **{"barrier_coef": 0.0, "curiosity": 0.0, "sparse_noise": 0.0, "short_run_kl_share": 0.0},
         **{"info_keys": (), "eval_env": "", "eval_env_kwargs": {}},
     },
 }

@@ -19,6 +19,7 @@ _RATES: Mapping[str, Callable[[float], float]] = {  # of the share of the budget
 _LONGEST_HORIZON = 1000  # steps, which horizon_scale does not go beyond
 _FAR_SIGHTED_RUN = 300_000  # steps, from which a run may have that horizon
 _LONG_RUN = 1_000_000  # steps, from which max_kl_per_action holds as it is
+_LEAST_SHARE = 0.002  # of the KL bound; far below it, rounding would decide a measured KL
 _MEMORY = 50  # updates, of the moving averages
 _CALM_VARIANCE = 1e-4  # of advantages from normalised rewards; less is mostly the critic's error
 
@@ -40,13 +41,19 @@ def kl_bound(settings: Settings, steps: int, continuous_actions: int) -> float:
     """Falls linearly towards zero at the end of the budget, or sooner, but not below its floor."""
     if settings.optimizer != "kfac":
         return math.nan
-    haste = math.sqrt(max(_LONG_RUN / settings.steps, 1))  # a short run has no time to drift, or to lose
-    first = min(settings.max_kl, haste * settings.max_kl_per_action * continuous_actions or math.inf)
+    first = min(
+        settings.max_kl, _haste(settings) * settings.max_kl_per_action * continuous_actions or math.inf
+    )
     span = min(settings.steps, settings.max_kl_steps or math.inf)
     return first * max(1 - steps / span, settings.max_kl_floor)
 
 
-def kl_share(settings: Settings, variance: float, usual: float) -> float:
+def least_kl_share(settings: Settings) -> float:
+    """Early batches set the usual variance, and a short run would be over before that has come down."""
+    return min(max(settings.short_run_kl_share * (_haste(settings) - 1), _LEAST_SHARE), 0.5)
+
+
+def kl_share(settings: Settings, variance: float, usual: float, least: float = _LEAST_SHARE) -> float:
     """How much of the bound a batch gets, by the variance of its advantages.
 
     With equal steps, the rare batch in which a robot falls would count for no more than any other. The policy
@@ -55,7 +62,12 @@ def kl_share(settings: Settings, variance: float, usual: float) -> float:
     if not (settings.usual_kl_share and usual):
         return settings.usual_kl_share or 1
     usual += _CALM_VARIANCE if settings.normalize_rewards else 0
-    return min(max(settings.usual_kl_share * variance / usual, settings.least_kl_share), 1)
+    return min(max(settings.usual_kl_share * variance / usual, least), 1)
+
+
+def _haste(settings: Settings) -> float:
+    """1 for a long run, and more for a short one, which has no time to drift, or to lose."""
+    return math.sqrt(max(_LONG_RUN / settings.steps, 1))
 
 
 def moving_average(average: float, value: float, updates: int) -> float:

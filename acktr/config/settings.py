@@ -385,11 +385,13 @@ class Settings:
         adapts="max_kl",
         needs=(Need.KFAC_ACTOR,),
     )
-    least_kl_share: float = setting(
-        0.002,  # far below it, rounding would decide a measured KL
-        "Give a batch at least this share of the KL bound, however little its advantages vary.",
+    short_run_kl_share: float = setting(
+        0.0,
+        "In a run of 250,000 steps, give every batch at least this share of the KL bound.",
         SettingGroup.ACTOR,
-        limits=Limits(above=0, most=1),
+        details="A shorter run gets more, up to half of the bound, and one of a million steps gets none.",
+        limits=Limits(least=0, most=1),
+        zero_means="that short runs are treated as any other",
         needs=(Need.KFAC_ACTOR, Need.SHARED_KL),
     )
     measure_kl: bool = setting(
@@ -713,6 +715,15 @@ class Settings:
         SettingGroup.CRITIC,
         limits=Limits(least=0),
         zero_means="the same as `damping`",
+        needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC, Need.CURVATURE),
+    )
+    outcome_damping: float = setting(
+        0.0,
+        "Give the critic this damping, if the rewards come mostly at the ends of long episodes.",
+        SettingGroup.CRITIC,
+        limits=Limits(least=0),
+        zero_means="that such tasks are treated as any other",
+        adapts="critic_damping",
         needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC, Need.CURVATURE),
     )
     critic_stats_decay: float = setting(

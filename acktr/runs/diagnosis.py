@@ -131,7 +131,7 @@ class _Examination:
             most = sum(map(math.log, classes))
             is_low, detail = entropy < 0.05 * most, f"its entropy is {entropy:.2g} of a possible {most:.2g}"
         else:
-            noise = math.exp(entropy / self.actions.size - _GAUSSIAN_ENTROPY)
+            noise = math.exp(self._log_noise())
             is_low, detail = noise < 0.05, f"its noise is {noise:.2g}, on a scale from -1 to 1"
         if is_low:
             yield Finding(
@@ -189,11 +189,15 @@ class _Examination:
                 f"try overshoot_coef {max(3 * self.settings.overshoot_coef, 0.3):.2g}.",
             )
 
+    def _log_noise(self) -> float:
+        """The present log σ of continuous actions. Sparse rewards raise it above `initial_log_std`."""
+        return self.vitals.entropy / self.actions.size - _GAUSSIAN_ENTROPY
+
     def _more_noise(self) -> str:
         settings = self.settings
         if self.actions.classes:
             return f"entropy_coef {max(3 * settings.entropy_coef, 0.05):.2g}"
-        first = max(settings.initial_log_std + 0.5, 0)
+        first = round(max(settings.initial_log_std + 0.5, self._log_noise() + 0.5, 0), 1)
         floor = " and min_log_std -2" if settings.min_log_std < -3 and self.actions.bounded.any() else ""
         return f"initial_log_std {first:.2g}{floor}"
 
