@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +14,7 @@ from acktr.kfac_utils import bernoulli_root, categorical_root, dims, log_std_roo
 __all__ = ["Bernoulli", "Categorical", "DiagGaussian", "Distribution", "Gaussian", "MultiCategorical"]
 
 _IMPOSSIBLE_LOGIT = -1e9  # finite, so that p·log p is 0 and not NaN
+_LEAST_PROBABILITY = 1e-7  # as in Keras' cross-entropies
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 
@@ -79,10 +80,10 @@ class Distribution(abc.ABC):
 
 
 class Categorical(Distribution):
-    """One of k classes, from logits shaped [*batch, k]. Classes where `mask` is false are impossible."""
+    """One of k classes, from logits or `probs` shaped [*batch, k]. Where `mask` is false, none is possible."""
 
-    def __init__(self, logits: Any, *, mask: Any = None, **options: Any) -> None:
-        super().__init__([logits], **options)
+    def __init__(self, logits: Any = None, *, probs: Any = None, mask: Any = None, **options: Any) -> None:
+        super().__init__([_logits(logits, probs, "Softmax", tf.math.log)], **options)
         impossible = tf.constant(_IMPOSSIBLE_LOGIT, self.dtype)
         allowed = self.parameters[0]
         if mask is not None:
@@ -92,8 +93,14 @@ class Categorical(Distribution):
         self.probs = tf.exp(self.log_probs)
 
     def log_prob(self, outcomes: Any) -> tf.Tensor:
-        """What is no class, such as k or NaN, gets −∞ and spoils the gradient, unless it is padding."""
-        outcomes = tf.convert_to_tensor(outcomes)
+        """Outcomes are class numbers, or one-hot rows shaped like the logits, which may be smoothed.
+
+        What is no class, such as k or NaN, gets −∞ and spoils the gradient, unless it is padding.
+        """
+        outcomes, shape = tf.convert_to_tensor(outcomes), self.probs.shape
+        if outcomes.shape.rank == shape.rank and outcomes.shape[-1] == shape[-1] != 1:
+            rows = _reshaped(tf.cast(outcomes, self.dtype), dims(self.probs), "one row per choice")
+            return tf.reduce_sum(rows * self.log_probs, axis=-1)
         if outcomes.dtype.is_floating:
             outcomes = tf.where(outcomes == tf.floor(outcomes), outcomes, -tf.ones_like(outcomes))
         classes = _reshaped(tf.cast(outcomes, tf.int32), self.batch_shape, "one class number per choice")
@@ -190,10 +197,10 @@ class _Elementwise(Distribution):
 
 
 class Bernoulli(_Elementwise):
-    """Independent binary outcomes, from logits shaped [*batch, k] or [N]."""
+    """Independent binary outcomes, from logits or `probs` shaped [*batch, k] or [N]."""
 
-    def __init__(self, logits: Any, **options: Any) -> None:
-        super().__init__([logits], **options)
+    def __init__(self, logits: Any = None, *, probs: Any = None, **options: Any) -> None:
+        super().__init__([_logits(logits, probs, "Sigmoid", lambda p: tf.math.log(p / (1 - p)))], **options)
         self.probs = tf.sigmoid(self.parameters[0])
 
     def log_prob(self, outcomes: Any) -> tf.Tensor:
@@ -262,6 +269,18 @@ class DiagGaussian(_Normal):
     def fisher_factor(self, u: tf.Tensor) -> list[tf.Tensor]:
         u_mean, u_log_std = tf.split(u, 2, axis=-1)
         return [mean_root(self._log_std, u_mean), log_std_root(u_log_std)]
+
+
+def _logits(logits: Any, probs: Any, squash: str, inverse: Callable[[tf.Tensor], tf.Tensor]) -> Any:
+    """Probabilities straight from a `squash` op give way to its input, which rounding has not touched."""
+    if (logits is None) == (probs is None):
+        raise InputError("Give either logits or probs.")
+    if probs is None:
+        return logits
+    probs = _floats(probs)
+    if tf.is_symbolic_tensor(probs) and probs.op.type == squash:
+        return probs.op.inputs[0]
+    return inverse(tf.clip_by_value(probs, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY))
 
 
 def _floats(values: Any, dtype_hint: tf.DType = tf.float32) -> tf.Tensor:

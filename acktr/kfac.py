@@ -9,6 +9,7 @@ import contextlib
 import functools
 import inspect
 import math
+import numbers
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,9 +25,10 @@ from acktr.curvature.capture.observer import Arguments, LastBatch, Observation, 
 from acktr.curvature.capture.tracing import LossFunction
 from acktr.curvature.capture.variables import PerVariable, Variables
 from acktr.curvature.choice import DEFAULT_MAX_FACTOR_SIZE, BlockChoice, BlockChooser
+from acktr.curvature.damping import ADAPTATION_PERIOD, adapted_damping
 from acktr.curvature.descent import ColdStart, Descent, Proposal, StepInfo
 from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics, Upkeep, require_estimation_mode
-from acktr.curvature.hyperparameters import Schedule
+from acktr.curvature.hyperparameters import Hyperparameter, Schedule
 from acktr.curvature.queue import Period
 from acktr.curvature.skips import DEFAULT_MAX_SKIPS, SkipWatch
 from acktr.curvature.state import as_tree, by_path, without_aliases
@@ -61,7 +63,14 @@ class _Graphs:
     fisher: Fisher
     descent: Descent
     measure_kl: bool
+    quadratic_model: bool
+    adapt_damping: bool
     jit_compile: bool
+
+    @property
+    def needs_batch(self) -> bool:
+        """Whether a step runs the loss again, after it has the gradient."""
+        return self.measure_kl or self.quadratic_model or self.adapt_damping
 
     @_graph
     def step(self, batch: Arguments) -> StepInfo:
@@ -69,10 +78,10 @@ class _Graphs:
 
     def step_in_replica(self, batch: Arguments) -> StepInfo:
         """The whole step. It is no graph of its own, because replicas cannot meet inside one."""
-        observed, writes = self.observe(batch)
-        info = replicas.once(self.learn, observed, batch if self.measure_kl else ())
+        observed, writes, aux = self.observe(batch)
+        info = replicas.once(self.learn, observed, batch if self.needs_batch else ())
         self.observer.state.commit(writes, info.skipped)
-        return info
+        return info._replace(aux=aux)
 
     def learn(self, observed: Observation, batch: Arguments) -> StepInfo:
         """Updates the curvature and takes a step, from the sums over all replicas."""
@@ -84,11 +93,11 @@ class _Graphs:
         return self.descend(gradients, batch)._replace(loss=observed.loss * mean)
 
     @_compilable_graph
-    def observe(self, batch: Arguments) -> tuple[Observation, Writes]:
+    def observe(self, batch: Arguments) -> tuple[Observation, Writes, Any]:
         return self.observer.observe(self.fisher, batch)
 
     @_compilable_graph
-    def statistics(self, batch: Arguments) -> Statistics:
+    def statistics(self, batch: Arguments) -> tuple[Statistics, Any]:
         return self.observer.statistics(self.fisher, batch)
 
     @_compilable_graph
@@ -108,8 +117,8 @@ class _Graphs:
         return self.descent.whiten_and_clip(self.fisher, gradients)[0]
 
     @_compilable_graph
-    def propose(self, gradients: Vectors) -> Proposal:
-        return self.descent.propose(self.fisher, gradients)
+    def propose(self, gradients: Vectors, batch: Arguments) -> Proposal:
+        return self._propose(gradients, batch)
 
     @_compilable_graph
     def apply(self, proposal: Proposal, batch: Arguments) -> StepInfo:
@@ -117,7 +126,24 @@ class _Graphs:
 
     @_compilable_graph
     def descend(self, gradients: Vectors, batch: Arguments) -> StepInfo:
-        return self._move(self.descent.propose(self.fisher, gradients), batch)
+        proposal = self._propose(gradients, batch)
+        if not self.adapt_damping:
+            return self._move(proposal, batch)
+        is_due, damping = tf.equal((self.descent.iterations + 1) % ADAPTATION_PERIOD, 0), self.descent.damping
+        before = tf.cond(is_due, lambda: self.observer.loss(batch), damping)
+        info = self._move(proposal, batch)
+
+        def adapt() -> None:
+            steps = scale_all(proposal.steps, info.scale / proposal.scale)
+            change = self.observer.loss(batch) - before
+            damping.assign(adapted_damping(damping(), self.fisher, gradients, steps, change))
+
+        tf.cond(is_due & ~info.skipped, adapt, lambda: None)
+        return info
+
+    def _propose(self, gradients: Vectors, batch: Arguments) -> Proposal:
+        exact = functools.partial(self.observer.exact_products, batch) if self.quadratic_model else None
+        return self.descent.propose(self.fisher, gradients, exact)
 
     def _move(self, proposal: Proposal, batch: Arguments) -> StepInfo:
         kl_from_now = functools.partial(self.observer.kl_from_now, batch) if self.measure_kl else None
@@ -136,6 +162,7 @@ class KfacOptimizer(tf.Module):
 
     Args:
         loss_fn: maps a batch to `(loss, [distributions])`. The loss is a mean over the examples.
+            A third item, of any nested tensors, comes back as `info.aux`.
         variables: the variables to train. Their constraints are applied after each step.
         learning_rate, max_kl, damping: each a number, a variable, or a function of the step count.
             `max_kl` bounds the KL itself; None turns the trust region off.
@@ -143,6 +170,10 @@ class KfacOptimizer(tf.Module):
         momentum: μ.
         estimation_mode: `gradients`, `empirical`, `curvature_prop` or `exact`.
         measure_kl: measure the real KL after each step, and rescale the step to hold the bound.
+        quadratic_model: choose each step's rate and momentum from the batch's exact Fisher matrix.
+            `learning_rate` is then the share of that step to take.
+        adapt_damping: every fifth step, adapt the damping to how well the loss's change was predicted.
+        relative_damping: each block's damping grows by this share of its mean eigenvalue.
         stats_decay: the share of the averaged factors that each update keeps.
         weight_decay: the c of a penalty ½c‖W‖² that your loss holds, for all variables or each. It is that
             penalty's curvature, so it adds to the damping. A joined bias takes its kernel's.
@@ -176,6 +207,9 @@ class KfacOptimizer(tf.Module):
         estimation_mode: str = "gradients",
         measure_kl: bool = False,
         *,
+        quadratic_model: bool = False,
+        adapt_damping: bool = False,
+        relative_damping: Schedule | None = None,
         stats_decay: float = 0.95,
         weight_decay: float | PerVariable[float] = 0.0,
         balance_damping: bool = True,
@@ -201,18 +235,26 @@ class KfacOptimizer(tf.Module):
             raise InputError("measure_kl needs a max_kl to hold.")
         if cold_learning_rate is not None and not cold_steps:
             raise InputError("cold_learning_rate does nothing without cold_steps. Give both, or neither.")
+        if quadratic_model and not momentum:
+            raise InputError("quadratic_model chooses the momentum, so it cannot be turned off with momentum=0.")
+        if adapt_damping and not isinstance(damping, numbers.Real):
+            raise InputError("adapt_damping needs a number to start from, not a schedule or a variable.")
         require_range("subsample", subsample, 1)
         self._variables = Variables(variables)
         if frozen := self._variables.frozen:
             raise InputError(
                 f"{frozen[0]} is not trainable. Leave it out, as does model.trainable_variables."
             )
-        self._measure_kl, self._jit_compile, self._skips = measure_kl, jit_compile, SkipWatch(max_skips)
+        self._switches = measure_kl, quadratic_model, adapt_damping, jit_compile
+        self._skips = SkipWatch(max_skips)
 
         cold = ColdStart(cold_steps, cold_learning_rate, cold_max_norm)
         with tf.init_scope():
             bound = math.inf if max_kl is None else max_kl
             self._stepper = Descent(self._variables, learning_rate, bound, damping, momentum, cold)
+            relative = None
+            if relative_damping is not None:
+                relative = Hyperparameter("relative_damping", relative_damping, self.iterations, self._variables.dtype)
             # tf.train.Checkpoint follows attributes, so `_descent` and `_fisher` begin its keys.
             self._descent = as_tree(self._stepper.state())
 
@@ -221,7 +263,7 @@ class KfacOptimizer(tf.Module):
         dtype, max_rows = self._variables.dtype, subsample and 100 * subsample
         self._chooser = BlockChooser(
             BlockOptions(
-                self._stepper.damping, dtype, factored_damping, balance_damping, max_factor_size, max_rows
+                self._stepper.damping, dtype, factored_damping, balance_damping, max_factor_size, max_rows, relative
             ),
             by_variable=self._variables.by_position(blocks),
             by_kind=default_blocks or {},
@@ -325,18 +367,18 @@ class KfacOptimizer(tf.Module):
         return {re.sub("/_+", "/", path): variable for path, variable in state.items()}
 
     @_as_written
-    def update_statistics(self, *batch: Any) -> None:
-        """Averages one batch's curvature into the factors."""
-        if self._measure_kl:
+    def update_statistics(self, *batch: Any) -> Any:
+        """Averages one batch's curvature into the factors. Returns the loss function's third item, if any."""
+        statistics, aux = self._statistics(batch)
+        if self._built.needs_batch:
             self._last_batch.remember(batch)
-        self.apply_statistics(self.compute_statistics(*batch))
+        self.apply_statistics(statistics)
+        return aux
 
     @_as_written
     def compute_statistics(self, *batch: Any) -> Statistics:
         """Nested sums and counts. Those of several batches add, with `tf.nest.map_structure(tf.add, …)`."""
-        self.build(*batch)
-        self._observer.state.settle()
-        return self._built.statistics(batch)
+        return self._statistics(batch)[0]
 
     @_as_written
     def apply_statistics(self, statistics: Statistics) -> None:
@@ -377,31 +419,41 @@ class KfacOptimizer(tf.Module):
 
     @_as_written
     def apply_gradients(
-        self, grads_and_vars: Iterable[tuple[Any, Any]], batch: Arguments | None = None
+        self, grads_and_vars: Iterable[tuple[Any, Any]], batch: Arguments | None = None, *, decompose: bool = True
     ) -> StepInfo:
-        """Takes one step. The KL is measured on `batch`, by default that of the last `update_statistics`."""
+        """Takes one step.
+
+        Args:
+            batch: what `measure_kl`, `quadratic_model` and `adapt_damping` run the loss on. By default it is
+                that of the last `update_statistics`.
+            decompose: False leaves it to you to call `decompose` after `update_statistics`.
+        """
 
         def descend(gradients: Vectors, batch: Arguments) -> StepInfo:
-            self._prepare(require_statistics=not self._gave_statistics)  # if all were dropped, skip
+            if decompose:
+                self._prepare(require_statistics=not self._gave_statistics)  # if all were dropped, skip
             return self._built.descend(gradients, batch)
 
         gradients = self._variables.arrange(grads_and_vars)
         if replicas.in_replica():
             gradients = scale_all(gradients, 1 / tf.distribute.get_strategy().num_replicas_in_sync)
-        info = replicas.once(descend, gradients, self._kl_batch(batch))
+        info = replicas.once(descend, gradients, self._step_batch(batch))
         self._observer.state.settle(info.skipped)
         return self._watched(info)
 
     @_as_written
-    def propose_step(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> Proposal:
+    def propose_step(self, grads_and_vars: Iterable[tuple[Any, Any]], batch: Arguments | None = None) -> Proposal:
         """The step that `apply_gradients` would try. Neither the weights nor the momentum change."""
         self._prepare()
-        return self._built.propose(self._variables.arrange(grads_and_vars))
+        batch = self._step_batch(batch) if self._built.quadratic_model else ()
+        return self._built.propose(self._variables.arrange(grads_and_vars), batch)
 
     @_as_written
     def apply_step(self, proposal: Proposal, batch: Arguments | None = None) -> StepInfo:
         """Takes a proposed step. `batch` is as for `apply_gradients`."""
-        info = self._built.apply(proposal, self._kl_batch(batch))
+        if self._built.adapt_damping:
+            raise InputError("adapt_damping needs the step's gradients. Use step or apply_gradients.")
+        info = self._built.apply(proposal, self._step_batch(batch))
         self._observer.state.settle(info.skipped)
         return self._watched(info)
 
@@ -410,7 +462,12 @@ class KfacOptimizer(tf.Module):
         with tf.init_scope():
             fisher = Fisher(self._variables, survey.found.layers, self._chooser, self._upkeep)
             self._fisher = as_tree(fisher.state())  # a checkpoint that was read earlier fills it now
-        return _Graphs(self._observer, fisher, self._stepper, self._measure_kl, self._jit_compile)
+        return _Graphs(self._observer, fisher, self._stepper, *self._switches)
+
+    def _statistics(self, batch: Arguments) -> tuple[Statistics, Any]:
+        self.build(*batch)
+        self._observer.state.settle()
+        return self._built.statistics(batch)
 
     @property
     def _built(self) -> _Graphs:
@@ -423,8 +480,8 @@ class KfacOptimizer(tf.Module):
         replicas.once(lambda *_: self._skips.step(info.skipped, evidence))
         return info
 
-    def _kl_batch(self, batch: Arguments | None) -> Arguments:
-        if not self._measure_kl:
+    def _step_batch(self, batch: Arguments | None) -> Arguments:
+        if not self._built.needs_batch:
             return ()
         if not isinstance(batch, Sequence | None):
             raise InputError("batch must be a tuple of the loss function's arguments, such as (x,).")

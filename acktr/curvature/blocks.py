@@ -14,9 +14,10 @@ Shapes are as in `layers.py`.
 """
 
 import abc
+import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from acktr import arrays
@@ -25,7 +26,7 @@ from acktr.curvature.factors import Decomposition, Factor
 from acktr.curvature.layers import KERNEL_KINDS, KINDS, Activity, Layer
 from acktr.curvature.state import State, by_path, variables_in
 from acktr.errors import CurvatureWarning, InputError
-from acktr.kfac_utils import Moment, MovingAverage, damping_shares, dims
+from acktr.kfac_utils import Moment, MovingAverage, damping_shares, dims, sum_of_products
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class BlockOptions:
     balanced: bool  # whether factored damping is shared out by the factors' traces, or equally
     max_factor_size: int  # a larger factor keeps only its diagonal
     max_rows: int | None  # the rows of each use that an input factor is taken from
+    relative_damping: Callable[[], Tensor] | None = None  # times a block's mean eigenvalue, this adds to λ
 
 
 class Block(abc.ABC):
@@ -98,6 +100,9 @@ class FactoredBlock(Block):
     def spectrum(self, rows: Tensor | None = None) -> Tensor:
         """The damped eigenvalues E: [*groups, *sizes], or only the given `rows` of the first factor."""
         eigenvalues, damping = [factor.eigenvalues() for factor in self.factors], self.options.damping()
+        if self.options.relative_damping:
+            mean = math.prod(arrays.of(e).mean(e) for e in eigenvalues)
+            damping = damping + self.options.relative_damping() * mean
         if not self.options.factored:  # E = ⊗ᵢ eᵢ + λ
             return _outer_product(eigenvalues, rows) + damping
         # E = ⊗ᵢ (eᵢ + λ^(1/n) mᵢ/m̄). For two factors, this is (A + π√λ) ⊗ (G + √λ/π).
@@ -180,6 +185,43 @@ class Kronecker(FactoredBlock):
         return Moment(total, row_count)
 
 
+class CorrectedKronecker(Kronecker):
+    """Keeps the eigenvectors of A ⊗ G, and measures the eigenvalues (George et al. 2018).
+
+    They are Σ (Q_Aᵀ d Q_G)² / N over the examples' gradients d: the diagonal of the true block in that basis.
+    """
+
+    def __init__(self, layer: Layer, options: BlockOptions) -> None:
+        super().__init__(layer, options)
+        self.eigenvalues = MovingAverage(layer.shape, options.dtype)
+
+    def averages(self) -> Sequence[MovingAverage]:
+        return [*super().averages(), self.eigenvalues]
+
+    def statistics(self, activity: Activity) -> Sequence[Moment]:
+        xp, rows, (inputs, outputs) = arrays.of(self.options.dtype), activity.uses[0], self.factors
+        if len(activity.uses) == 1 and rows.gradients.shape[2] == 1 and not self.layer.groups:
+            # (a gᵀ)² = a² (g²)ᵀ, which needs no gradient for each example.
+            a, g = inputs.rotate(rows.inputs(), -1), outputs.rotate(rows.gradients, -1)
+            total = sum_of_products(xp.square(a), xp.sum(xp.square(g), axis=0))
+        else:
+            d = xp.reshape(activity.example_gradients(), [-1, *self.layer.shape])
+            rank = len(self.layer.shape)
+            d = xp.transpose(d, [*range(1, rank - 1), rank - 1, 0, rank])  # [*groups, in, P·B, out]
+            d = inputs.rotate(d, -3)
+            d = outputs.rotate(xp.reshape(d, [*self.layer.groups, -1, outputs.size]), -1)
+            total = xp.sum(xp.square(xp.reshape(d, [*self.layer.shape[:-1], -1, outputs.size])), axis=-2)
+        # Before the first decomposition Q is zero, and there is nothing to count.
+        measured = Moment(total, activity.examples * xp.sign(xp.sum(total)))
+        return [*super().statistics(activity), measured]
+
+    def spectrum(self, rows: Tensor | None = None) -> Tensor:
+        """The measured eigenvalues, with as much damping as the product would have had."""
+        xp, product = arrays.of(self.options.dtype), _outer_product([f.eigenvalues() for f in self.factors], None)
+        measured = xp.where(self.eigenvalues.weight > 0, self.eigenvalues.value(), product)
+        return measured + xp.maximum(super().spectrum() - product, self.options.damping())
+
+
 class ReducedKronecker(Kronecker):
     """A ⊗ G from each example's mean input and summed gradient: cheaper where T is large."""
 
@@ -246,10 +288,31 @@ class Embedding(FactoredBlock):
         return xp.with_rows(merged, xp.reshape(product, dims(rows)))
 
 
+class TiedEmbedding(Embedding):
+    """A table that also reads out logits, s = W h, has the sum of two products for its block.
+
+    The lookups give diag(counts) / R ⊗ Σ g gᵀ / N, and the readout diag(Σ g²) / N ⊗ Σ h hᵀ / R. The one
+    product that has the partial traces of that sum is kept.
+    """
+
+    kinds = ("tied_embedding",)
+
+    def statistics(self, activity: Activity) -> Sequence[Moment]:
+        xp, (by_id, by_width) = arrays.of(self.options.dtype), self.factors
+        lookups, readouts = ([r for r in activity.uses if r.use.kind == kind] for kind in ("embedding", "readout"))
+        counts, g = super().statistics(replace(activity, uses=lookups))
+        hidden = [rows.weighted_inputs(self.options.max_rows) for rows in readouts]
+        h = sum(by_width.second_moment(a) for a, _ in hidden) * xp.divide_or_zero(1, sum(n for _, n in hidden))
+        squares = sum(by_id.second_moment(rows.gradients) for rows in readouts)
+        shares = xp.divide_or_zero(counts.total, counts.count)
+        ids = shares * xp.sum(by_width.diagonal_of(g.total)) + squares * xp.sum(by_width.diagonal_of(h))
+        return [Moment(ids, xp.sum(ids)), Moment(g.total + h * xp.sum(squares), activity.examples)]
+
+
 class Full(FactoredBlock):
     """Σ d dᵀ / N over the examples' gradients d. An opaque layer has only their sum to offer."""
 
-    kinds = tuple(kind for kind in KINDS if kind != "embedding")
+    kinds = tuple(kind for kind in KINDS if not kind.endswith("embedding"))
     diagonal: ClassVar[bool] = False
 
     def __init__(self, layer: Layer, options: BlockOptions) -> None:

@@ -10,9 +10,11 @@ from acktr.errors import InputError, require_range
 
 BLOCKS: Mapping[str, type[Block]] = {
     "kronecker": blocks.Kronecker,
+    "corrected_kronecker": blocks.CorrectedKronecker,
     "reduced_kronecker": blocks.ReducedKronecker,
     "channel_factored": blocks.ChannelFactored,
     "embedding": blocks.Embedding,
+    "tied_embedding": blocks.TiedEmbedding,
     "series_symmetric": series.SeriesSymmetric,
     "series_long": series.SeriesLong,
     "full": blocks.Full,
@@ -23,6 +25,7 @@ BLOCKS: Mapping[str, type[Block]] = {
 _DEFAULTS = {
     **dict.fromkeys(("dense", "conv", "depthwise"), "kronecker"),
     "embedding": "embedding",
+    "tied_embedding": "tied_embedding",
     "bias": "full",
     "scale_shift": "diagonal",
     "opaque": "naive_diagonal",

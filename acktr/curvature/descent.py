@@ -12,13 +12,14 @@ m ← μ m + (1 − μ) scale Δ       μ is `momentum`
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from acktr import arrays
 from acktr.arrays import Tensor, Variable
 from acktr.curvature.fisher import Fisher
 from acktr.curvature.hyperparameters import Hyperparameter, Schedule
 from acktr.curvature.parameters import Parameters, StepLine
+from acktr.curvature.quadratic import ExactProducts, best_combination
 from acktr.curvature.skips import Cause
 from acktr.curvature.state import State, by_path
 from acktr.errors import InputError, require_range
@@ -39,6 +40,7 @@ class StepInfo(NamedTuple):
     kl: Tensor  # measured with `measure_kl`, else predicted: scale² · vFv / 2
     scale: Tensor  # what the trust region multiplied the step by
     skipped: Tensor  # the weights did not move: something was not finite, or the bound would not hold
+    aux: Any = None  # from `step`: the third item that the loss function returned
 
 
 class Proposal(NamedTuple):
@@ -113,24 +115,33 @@ class Descent:
         """scale · Δ, vFv and scale."""
         directions = fisher.multiply(gradients, power=-1)
         products = [inner(g, d) for g, d in zip(gradients, directions, strict=True) if g is not None]
-        vFv, limit = self.learning_rate() ** 2 * sum(products), 2 * self.max_kl()
-        scale = self._xp.where(vFv > limit, self._xp.sqrt(limit / vFv), 1)
+        vFv = self.learning_rate() ** 2 * sum(products)
+        scale = self._clip(vFv)
         return scale_all(directions, scale), vFv, scale
 
-    def propose(self, fisher: Fisher, gradients: Vectors) -> Proposal:
-        """The next step. Neither the variables nor the momentum change."""
+    def _clip(self, vFv: Tensor) -> Tensor:
+        limit = 2 * self.max_kl()
+        return self._xp.where(vFv > limit, self._xp.sqrt(limit / vFv), 1)
+
+    def propose(self, fisher: Fisher, gradients: Vectors, exact: ExactProducts | None = None) -> Proposal:
+        """The next step. Neither the variables nor the momentum change.
+
+        With `exact`, the quadratic model weighs Δ and m, and the rate is the share of its step to take.
+        """
         if all(gradient is None for gradient in gradients):
             raise InputError(
                 "No variable has a gradient. Compute the loss from the optimizer's variables, "
                 "with ops that have gradients."
             )
+        if self._cold.steps or exact:
+            gradients = [None if gradient is None else self._xp.dense(gradient) for gradient in gradients]
+
+        def warm_step() -> Proposal:
+            return self._modelled_step(fisher, gradients, exact) if exact else self._natural_step(fisher, gradients)
+
         if not self._cold.steps:
-            return self._natural_step(fisher, gradients)
-        dense = [None if gradient is None else self._xp.dense(gradient) for gradient in gradients]
-        is_cold = self.iterations < self._cold.steps
-        return self._xp.cond(
-            is_cold, lambda: self._cold_step(dense), lambda: self._natural_step(fisher, dense)
-        )
+            return warm_step()
+        return self._xp.cond(self.iterations < self._cold.steps, lambda: self._cold_step(gradients), warm_step)
 
     def _natural_step(self, fisher: Fisher, gradients: Vectors) -> Proposal:
         xp = self._xp
@@ -138,6 +149,16 @@ class Descent:
         # The cold start's velocity is in other units, so it is dropped at the changeover.
         kept = xp.where(xp.equal(self.iterations, self._cold.steps), xp.zeros_like(vFv), self._momentum)
         velocities = self._add_momentum(kept, scale_all(updates, 1 - self._momentum))
+        return Proposal(velocities, self.learning_rate(), vFv, scale)
+
+    def _modelled_step(self, fisher: Fisher, gradients: Vectors, exact: ExactProducts) -> Proposal:
+        """m ← scale · (α Δ + μ m)."""
+        directions = fisher.multiply(gradients, power=-1)
+        last = [None if d is None else self._xp.read(m) for d, m in zip(directions, self.velocities, strict=True)]
+        alpha, mu, curvature = best_combination(gradients, directions, last, exact, self.damping())
+        vFv = self.learning_rate() ** 2 * curvature
+        scale = self._clip(vFv)
+        velocities = self._add_momentum(scale * mu, scale_all(directions, scale * alpha))
         return Proposal(velocities, self.learning_rate(), vFv, scale)
 
     def _cold_step(self, gradients: Vectors) -> Proposal:

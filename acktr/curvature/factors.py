@@ -76,6 +76,9 @@ class Factor(Decomposition):
             return self._xp.sum(self._xp.square(rows), axis=leading_axes)
         return sum_of_products(rows, rows, len(self._groups))
 
+    def diagonal_of(self, moment: Tensor) -> Tensor:
+        return moment if self.diagonal else self._xp.diagonal(moment)
+
     def eigenvalues(self) -> Tensor:
         """e."""
         return self.average.value() if self.diagonal else self._result(0)

@@ -19,7 +19,7 @@ from acktr.arrays import Tensor
 from acktr.kfac_utils import dims, sum_of_products
 
 KERNEL_KINDS = ("dense", "conv", "depthwise")
-KINDS = (*KERNEL_KINDS, "embedding", "bias", "scale_shift", "opaque")
+KINDS = (*KERNEL_KINDS, "embedding", "tied_embedding", "bias", "scale_shift", "opaque")
 
 
 def layer_kind(use_kind: str) -> str:
@@ -114,7 +114,8 @@ class Layer:
 class Use:
     """One application of a piece in the forward pass."""
 
-    kind: str  # a kernel kind, "embedding", "scale", "shift" or "opaque"
+    # A kernel kind, "embedding", "scale", "shift", "opaque", or "readout": s = W a with an embedding's W.
+    kind: str
     piece: Piece
     inputs: Tensor | None = None  # [B, ...]; a shift and an opaque variable have none
     # Makes them [B, T, *groups, in]. It runs after any subsample, since a convolution's patches are large.
@@ -175,6 +176,8 @@ class Rows:
             return sum_of_products(self.inputs(), self.gradients[0], len(self.layer.groups))
         if self.use.kind == "embedding":
             return xp.segment_sum(self.gradients[0], self.inputs(), self.layer.shape[0])
+        if self.use.kind == "readout":
+            return sum_of_products(self.gradients[0], self.inputs())
         return xp.sum(self.example_gradients()[0], axis=0)
 
 

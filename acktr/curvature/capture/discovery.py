@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import tensorflow as tf
 
 from acktr.curvature.capture.graph import RESHAPES, Paths, TracedUse
 from acktr.curvature.capture.patterns import ADDITIONS, recognise
-from acktr.curvature.capture.tags import Tag
+from acktr.curvature.capture.tags import Folding, Notes, Tag
 from acktr.curvature.capture.variables import Variables
 from acktr.curvature.choice import BlockChooser
 from acktr.curvature.layers import KERNEL_KINDS, Layer, Piece, layer_kind
@@ -19,8 +20,7 @@ from acktr.errors import CurvatureWarning
 
 _TAG_IT = "If it belongs to a layer, declare that with tag_dense, tag_conv2d or tag_scale_shift"
 _REMEDIES = {
-    "While": "Unroll the loop (Keras: unroll=True)",
-    "StatelessWhile": "Unroll the loop (Keras: unroll=True)",
+    **dict.fromkeys(("While", "StatelessWhile"), "Unroll the loop (Keras: unroll=True)"),
     "If": "Move the layer out of the tf.cond, or tag it from outside with tag_dense or tag_conv2d",
     **dict.fromkeys(
         ("PartitionedCall", "StatefulPartitionedCall"),
@@ -37,7 +37,7 @@ class Discovery(NamedTuple):
 
 
 def discover(
-    outputs: Sequence[tf.Tensor], variables: Variables, chooser: BlockChooser, tags: Sequence[Tag] = ()
+    outputs: Sequence[tf.Tensor], variables: Variables, chooser: BlockChooser, notes: Notes = ()
 ) -> Discovery:
     """Groups the variables into the layers that their blocks need.
 
@@ -46,6 +46,7 @@ def discover(
     paths = Paths(outputs, variables.values)
     pieces: dict[Piece, list[TracedUse]] = defaultdict(list)
     layers, unseen, unreached = {}, {}, []
+    tags = [note for note in notes if isinstance(note, Tag)]
     for index, variable in enumerate(variables.values):
         own_tags = [t for t in tags if variables.find(t.variable) == index and t.outputs.graph is paths.graph]
         uses = _uses(Piece(index, tuple(variable.shape)), paths, own_tags)
@@ -53,7 +54,9 @@ def discover(
             unseen[index], uses = uses, []
         elif not uses:
             unreached.append(index)
-        kind = layer_kind(uses[0].kind) if uses else "opaque"
+        for folding in (note for note in notes if isinstance(note, Folding)):
+            uses = [folding.unfold(use) for use in uses]
+        kind = _kind(uses)
         if uses and chooser.needs_structure(index, kind):
             for use in uses:
                 pieces[use.piece].append(use)
@@ -71,7 +74,7 @@ def discover(
             if uses[0].kind == "scale":  # a joined bias shares its kernel's rows; a shift has its own
                 uses = uses + pieces[shift]
         name = " + ".join(variables.names[member.variable] for member in members)
-        layers[Layer(layer_kind(uses[0].kind), name, tuple(members), uses[0].window)] = uses
+        layers[Layer(_kind(uses), name, tuple(members), uses[0].window)] = uses
     in_order = dict(sorted(layers.items(), key=lambda item: item[0].pieces[0].variable))
     return Discovery(in_order, unseen, unreached)
 
@@ -105,12 +108,28 @@ def _uses(whole: Piece, paths: Paths, tags: Sequence[Tag]) -> list[TracedUse] | 
     for use, op in found:
         if use is None:
             return f"no layer was recognised at {op}. {_REMEDIES.get(op, _TAG_IT)}"
-    uses = [use for use, _ in found if use]
+    uses = _tie([use for use, _ in found if use])
     pieces = {use.piece for use in uses}
-    roles = {(use.piece, use.kind, use.window) for use in uses}
+    roles = {(use.piece, use.kind, use.window) for use in uses if use.kind != "readout"}
     if uses and (len(roles) > len(pieces) or not _partition(pieces, whole.size)):
         return "it is used in several different ways, or only in part. Give each role a variable of its own"
     return uses
+
+
+def _tie(uses: Sequence[TracedUse]) -> list[TracedUse]:
+    """A product with the transpose of an embedding's table becomes a readout of that table."""
+    table = next((use.piece for use in uses if use.kind == "embedding"), None)
+    transposed = table and table.transpose([1, 0])
+    return [
+        replace(use, kind="readout", piece=table) if table and (use.kind, use.piece) == ("dense", transposed) else use
+        for use in uses
+    ]
+
+
+def _kind(uses: Sequence[TracedUse]) -> str:
+    if any(use.kind == "readout" for use in uses):
+        return "tied_embedding"
+    return layer_kind(uses[0].kind) if uses else "opaque"
 
 
 def _partition(pieces: Collection[Piece], size: int) -> bool:

@@ -10,7 +10,7 @@ from acktr.curvature.capture.graph import TracedUse, ancestors
 from acktr.curvature.layers import Activity, Layer, Rows
 from acktr.distributions import Distribution
 from acktr.errors import InputError
-from acktr.kfac_utils import dims
+from acktr.kfac_utils import Vectors, dims
 
 
 class Passes(NamedTuple):
@@ -80,13 +80,40 @@ def backpropagate(
     def rows(layer: Layer, use: TracedUse) -> Rows:
         """A use has the weights of the first distribution that it feeds."""
         weights = next((w for ops, w in heads if use.kind != "opaque" and use.outputs.op in ops), None)
-        return Rows(layer, use, gradients[use], _row_weights(gradients[use], weights))
+        weights = _row_weights(gradients[use], weights)
+        if use.valid is not None:
+            weights = tf.cast(use.valid, dtype) * (1 if weights is None else weights)
+        return Rows(layer, use, gradients[use], weights)
 
     examples = tf.cast(passes.examples, dtype)
     return {
         layer: Activity([rows(layer, use) for use in own], examples, passes.batch_size)
         for layer, own in layers.items()
     }
+
+
+def exact_products(
+    predictions: Sequence[Distribution], variables: Sequence[tf.Variable], directions: Sequence[Vectors]
+) -> list[list[tf.Tensor]]:
+    """⟨u, F v⟩ = ⟨Bᵀ J u, Bᵀ J v⟩ among the directions, where J is the predictions' Jacobian.
+
+    Jᵀ B z is linear in z, so the derivative of ⟨Jᵀ B z, u⟩ with respect to z is Bᵀ J u.
+    """
+    zs = [tf.zeros([*p.batch_shape, p.fisher_columns], p.dtype) for p in predictions]
+    parameters = [parameter for p in predictions for parameter in p.parameters]
+    vectors = [vector for p, z in zip(predictions, zs, strict=True) for vector in p.fisher_factor(z)]
+    backward = gradients_at(variables, parameters, vectors)
+
+    def forward(direction: Vectors) -> list[tf.Tensor]:
+        pairs = [(g, tf.cast(u, g.dtype)) for g, u in zip(backward, direction, strict=True) if u is not None]
+        return gradients_at(zs, *zip(*pairs, strict=True))
+
+    def product(left: Sequence[tf.Tensor], right: Sequence[tf.Tensor]) -> tf.Tensor:
+        terms = zip(predictions, left, right, strict=True)
+        return sum(p.coefficient * p.average(tf.reduce_sum(u * v, axis=-1)) for p, u, v in terms)
+
+    images = [forward(direction) for direction in directions]
+    return [[product(left, right) for right in images] for left in images]
 
 
 def gradients_at(

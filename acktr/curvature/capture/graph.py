@@ -37,6 +37,7 @@ class TracedUse(Use):
     output_rows: Callable[[tf.Tensor], tf.Tensor]  # a gradient at `outputs` → [B, T, *groups, out]
     window: int = 1  # a convolution's kh·kw
     columns: tuple[int, ...] | None = None  # the axes of `outputs` that a row spans; None for the last ones
+    valid: tf.Tensor | None = None  # [B, T]; false for the rows that the layer itself has masked
 
 
 class Paths:

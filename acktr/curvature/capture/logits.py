@@ -50,7 +50,7 @@ def check_logit_values(predictions: Sequence[Distribution]) -> None:
 def _message(prediction: Distribution, squash: str) -> str:
     return (
         f"{type(prediction).__name__} takes logits, but it was given probabilities from a {squash}. "
-        f"Remove the {squash} from the last layer, and apply it only where you need probabilities."
+        f"Remove the {squash} from the last layer, or pass its output as probs=."
     )
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from acktr.curvature.capture import replicas
 from acktr.curvature.capture.discovery import Discovery, discover
-from acktr.curvature.capture.estimator import backpropagate, check_layers, plan_passes
+from acktr.curvature.capture.estimator import backpropagate, check_layers, exact_products, plan_passes
 from acktr.curvature.capture.logits import check_logit_values
 from acktr.curvature.capture.loss_state import LossState, Writes
 from acktr.curvature.capture.tracing import LossFunction, Trace, Tracer
@@ -91,8 +91,8 @@ class Observer:
                 raise
             raise InputError(error.message.split("assertion failed: [")[1].split("]\n")[0]) from None
 
-    def statistics(self, fisher: Fisher, batch: Arguments, whole: Trace | None = None) -> Statistics:
-        """`whole` is the trace of the whole batch, if there is one already."""
+    def statistics(self, fisher: Fisher, batch: Arguments, whole: Trace | None = None) -> tuple[Statistics, Any]:
+        """Also returns the loss function's `aux`. `whole` is the whole batch's trace, if there is one."""
         seed = self._stateless_seed(fisher.updates)
         with self.state.preserved():
             trace = whole if whole and not self._subsample else self._trace(self._sample(batch, seed))
@@ -101,19 +101,27 @@ class Observer:
                 changed = ", ".join(sorted({layer.name for layer in set(found.layers) ^ set(layers)}))
                 raise InputError(f"The loss uses {changed} differently than on its first call.")
             passes = plan_passes(trace.predictions, self._mode, seed)
-            return fisher.statistics(backpropagate(passes, found.layers, self._variables.dtype))
+            return fisher.statistics(backpropagate(passes, found.layers, self._variables.dtype)), trace.aux
 
-    def observe(self, fisher: Fisher, batch: Arguments) -> tuple[Observation, Writes]:
-        """Also returns what the loss would have written. If that is not finite, neither is the loss."""
+    def observe(self, fisher: Fisher, batch: Arguments) -> tuple[Observation, Writes, Any]:
+        """Also returns `aux`, and what the loss would have written. If that is not finite, nor is the loss."""
         with self.state.preserved() as before:
             trace, dtype = self._trace(batch), self._variables.dtype
             writes = Writes(before, self.state.read())
             gradients = tf.gradients(trace.loss, self._variables.values)
-        statistics = self.statistics(fisher, batch, trace)
+        statistics, _ = self.statistics(fisher, batch, trace)
         examples = tf.cast(trace.predictions[0].count(), dtype)
         loss = tf.where(writes.spoil(), tf.constant(np.nan, dtype), tf.cast(trace.loss, dtype))
         sums = [None if gradient is None else scaled(gradient, examples, dtype) for gradient in gradients]
-        return Observation(loss * examples, sums, examples, statistics), writes
+        return Observation(loss * examples, sums, examples, statistics), writes, trace.aux
+
+    def exact_products(self, batch: Arguments, directions: Sequence[Vectors]) -> list[list[tf.Tensor]]:
+        """⟨u, F v⟩ among the directions, with this batch's exact Fisher matrix."""
+        products = exact_products(self._predict(batch).predictions, self._variables.values, directions)
+        return [[tf.cast(product, self._variables.dtype) for product in row] for row in products]
+
+    def loss(self, batch: Arguments) -> tf.Tensor:
+        return tf.cast(self._predict(batch).loss, self._variables.dtype)
 
     def kl_from_now(self, batch: Arguments) -> Callable[[], tf.Tensor]:
         """A function that measures the mean KL from the present predictions to those when it is called."""
@@ -202,7 +210,8 @@ class LastBatch:
         batch, graph = self._given.get(replicas.replica_id(), (None, None))
         if batch is None or graph not in _graphs():
             raise RuntimeError(
-                "measure_kl needs a batch: pass batch=, or call update_statistics in the same function."
+                "With measure_kl, quadratic_model or adapt_damping, a step needs a batch: pass batch=, "
+                "or call update_statistics in the same function."
             )
         return batch
 

@@ -5,10 +5,10 @@ import string
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
 import tensorflow as tf
 
-from acktr.curvature.capture.graph import RESHAPES, Paths, Site, TracedUse
+from acktr.curvature.capture.convolutions import recognise_convolution, recognise_transposed_convolution
+from acktr.curvature.capture.graph import Paths, Site, TracedUse
 from acktr.curvature.layers import Piece
 from acktr.kfac_utils import dims
 
@@ -60,52 +60,6 @@ def contraction(
         output_rows=lambda gradient: as_rows(gradient, *axes(y, rows, *lead, fan_out)),
         columns=_unless_last(axes(y, groups + fan_out)[0], outputs),
     )
-
-
-def extract_patches(
-    images: tf.Tensor, window: Sequence[int], strides: Sequence[int], padding: str, dilations: Sequence[int]
-) -> tf.Tensor:
-    """What a convolution sees at each location: [B, H, W, C] → [B, locations, kh·kw, C]."""
-    patches = tf.image.extract_patches(images, [1, *window, 1], [1, *strides, 1], [1, *dilations, 1], padding)
-    batch, height, width, _ = dims(patches)
-    return tf.reshape(patches, [batch, height * width, math.prod(window), images.shape[-1]])
-
-
-def convolution(
-    piece: Piece,
-    images: tf.Tensor,
-    outputs: tf.Tensor,
-    strides: Sequence[int],
-    padding: str,
-    dilations: Sequence[int],
-    depthwise: bool = False,
-) -> TracedUse:
-    """A channels-last convolution. A depthwise one has a group per channel."""
-    *window, channels, filters = piece.shape
-    area = math.prod(window)
-    groups = channels if depthwise else images.shape[-1] // channels
-    if depthwise:
-        kernel = piece.transpose([2, 0, 1, 3]).reshape(groups, area, filters)
-    elif groups > 1:
-        kernel = piece.reshape(area * channels, groups, filters // groups).transpose([1, 0, 2])
-    else:
-        kernel = piece.reshape(area * channels, filters)
-    *lead, fan_in, fan_out = kernel.shape
-
-    def input_rows(images: tf.Tensor) -> tf.Tensor:
-        patches = extract_patches(images, window, strides, padding, dilations)
-        batch = dims(patches)[:2]
-        by_group = tf.reshape(patches, [*batch, area, groups, fan_in // area])
-        return tf.reshape(
-            tf.transpose(by_group, [0, 1, 3, 2, 4]) if lead else patches, [*batch, *lead, fan_in]
-        )
-
-    def output_rows(gradient: tf.Tensor) -> tf.Tensor:
-        batch, *locations, _ = dims(gradient)
-        return tf.reshape(gradient, [batch, math.prod(locations), *lead, fan_out])
-
-    kind = "depthwise" if depthwise else "conv"
-    return TracedUse(kind, kernel, images, input_rows, outputs=outputs, output_rows=output_rows, window=area)
 
 
 def elementwise(piece: Piece, outputs: tf.Tensor, inputs: tf.Tensor | None = None) -> TracedUse | None:
@@ -186,39 +140,6 @@ def _einsum_use(
     return contraction(piece, inputs, outputs, "".join(w[axis] for axis in kept), x, y)
 
 
-def _convolution(site: Site, paths: Paths) -> TracedUse | None:
-    op, images, outputs = site.op, site.other, site.op.outputs[0]
-    if site.slot != 1 or op.get_attr("data_format") != b"NHWC":
-        return None
-    strides, dilations = op.get_attr("strides")[1:3], op.get_attr("dilations")[1:3]
-    padding = op.get_attr("padding").decode()
-    if padding == "EXPLICIT":
-        images, padding = tf.pad(images, np.reshape(op.get_attr("explicit_paddings"), [4, 2])), "VALID"
-    elif padding == "VALID" and strides == dilations == [1, 1]:
-        images, outputs, dilations = _before_dilation(images, outputs, paths)
-    return convolution(site.piece, images, outputs, strides, padding, dilations, op.type != "Conv2D")
-
-
-def _before_dilation(
-    images: tf.Tensor, outputs: tf.Tensor, paths: Paths
-) -> tuple[tf.Tensor, tf.Tensor, list[int]]:
-    """TensorFlow dilates by SpaceToBatchND and BatchToSpaceND, between which the batch holds padding."""
-    before, after = images.op, paths.sole_consumer(outputs)
-    while before.type in RESHAPES:
-        before = before.inputs[0].op
-    while after is not None and after.type in RESHAPES:
-        after = paths.sole_consumer(after.outputs[0])
-    if before.type != "SpaceToBatchND" or after is None or after.type != "BatchToSpaceND":
-        return images, outputs, [1, 1]
-    source, rates, paddings = before.inputs
-    padded = tf.pad(source, tf.pad(paddings - after.inputs[2], [[1, 1], [0, 0]]))
-    padded = tf.ensure_shape(padded, [*[None] * (source.shape.rank - 1), source.shape[-1]])
-    dilations = tf.get_static_value(rates).tolist()
-    if len(dilations) == 1:  # Conv1D runs on images of height one
-        return padded[:, None], after.outputs[0], [1, *dilations]
-    return padded, after.outputs[0], dilations
-
-
 def _gather(site: Site, paths: Paths) -> TracedUse | None:
     op, piece = site.op, site.piece
     if op.get_attr("batch_dims") or (op.type == "GatherV2" and tf.get_static_value(op.inputs[2]) != 0):
@@ -274,7 +195,8 @@ def _batch_normalisation(site: Site, paths: Paths) -> TracedUse | None:
 _PATTERNS: dict[str, Callable[[Site, Paths], TracedUse | None]] = {
     **dict.fromkeys(("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3"), _matmul),
     "Einsum": _einsum,
-    **dict.fromkeys(("Conv2D", "DepthwiseConv2dNative"), _convolution),
+    **dict.fromkeys(("Conv2D", "Conv3D", "DepthwiseConv2dNative"), recognise_convolution),
+    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2"), recognise_transposed_convolution),
     **dict.fromkeys(("GatherV2", "ResourceGather"), _gather),
     **dict.fromkeys((*ADDITIONS, "Sub", "BroadcastTo"), _shift),
     "Mul": _scale,

@@ -4,13 +4,16 @@ import contextlib
 import string
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from acktr.curvature.capture.convolutions import Geometry, convolution, extract_patches
 from acktr.curvature.capture.graph import TracedUse
-from acktr.curvature.capture.patterns import contraction, convolution, elementwise
+from acktr.curvature.capture.patterns import contraction, elementwise
 from acktr.curvature.layers import Piece
+from acktr.kfac_utils import dims
 
 
 class Tag(NamedTuple):
@@ -19,17 +22,49 @@ class Tag(NamedTuple):
     use: Callable[[Piece], TracedUse | None]
 
 
-_recording: ContextVar[list[Tag] | None] = ContextVar("acktr_tags", default=None)
+class Folding(NamedTuple):
+    """Ops whose batch is B·T rows: the T time steps of each of B examples."""
+
+    ops: frozenset[tf.Operation]
+    valid: tf.Tensor  # [B, T]; false for padding
+
+    def unfold(self, use: TracedUse) -> TracedUse:
+        """The use with its examples' axis back, if it is one of these ops'."""
+        if use.outputs.op not in self.ops:
+            return use
+
+        def by_example(rows: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(rows, [*dims(self.valid), *rows.shape[2:]])
+
+        inputs = None if use.inputs is None else by_example(use.inputs)
+        return replace(
+            use, inputs=inputs, output_rows=lambda g: by_example(use.output_rows(g)), valid=self.valid
+        )
+
+
+Notes = Sequence[Tag | Folding]
+
+_recording: ContextVar[list[Tag | Folding] | None] = ContextVar("acktr_tags", default=None)
 
 
 @contextlib.contextmanager
-def recording_tags() -> Iterator[list[Tag]]:
-    tags: list[Tag] = []
+def recording_tags() -> Iterator[Notes]:
+    tags: list[Tag | Folding] = []
     token = _recording.set(tags)
     try:
         yield tags
     finally:
         _recording.reset(token)
+
+
+@contextlib.contextmanager
+def folding_time(valid: tf.Tensor) -> Iterator[None]:
+    """Declares that the ops built within it are a `Folding`."""
+    graph, tags = tf.compat.v1.get_default_graph(), _recording.get()
+    first = len(graph.get_operations())
+    yield
+    if tags is not None:
+        tags.append(Folding(frozenset(graph.get_operations()[first:]), valid))
 
 
 def tag_dense(outputs: tf.Tensor, inputs: tf.Tensor, kernel: Any, bias: Any = None) -> tf.Tensor:
@@ -48,8 +83,10 @@ def tag_conv2d(
     dilations: Sequence[int] = (1, 1),
 ) -> tf.Tensor:
     """Declares a channels-last convolution. Go on with the tensor that it returns."""
-    geometry = (strides, padding.upper(), dilations)
-    return _tag(outputs, kernel, bias, lambda w, y: convolution(w, inputs, y, *geometry))
+    geometry = Geometry(kernel.shape[:-2], strides, padding.upper(), dilations)
+    return _tag(
+        outputs, kernel, bias, lambda w, y: convolution(w, inputs, y, lambda x: extract_patches(x, geometry))
+    )
 
 
 def tag_scale_shift(outputs: tf.Tensor, inputs: tf.Tensor, scale: Any = None, shift: Any = None) -> tf.Tensor:
