@@ -28,7 +28,8 @@ from acktr.curvature.choice import DEFAULT_MAX_FACTOR_SIZE, BlockChoice, BlockCh
 from acktr.curvature.damping import ADAPTATION_PERIOD, adapted_damping
 from acktr.curvature.descent import ColdStart, Descent, Proposal, StepInfo
 from acktr.curvature.fisher import NO_STATISTICS, Fisher, Statistics, Upkeep, require_estimation_mode
-from acktr.curvature.hyperparameters import Hyperparameter, Schedule
+from acktr.curvature.hyperparameters import Schedule
+from acktr.curvature.layers import KINDS
 from acktr.curvature.queue import Period
 from acktr.curvature.skips import DEFAULT_MAX_SKIPS, SkipWatch
 from acktr.curvature.state import as_tree, by_path, without_aliases
@@ -173,7 +174,11 @@ class KfacOptimizer(tf.Module):
         quadratic_model: choose each step's rate and momentum from the batch's exact Fisher matrix.
             `learning_rate` is then the share of that step to take.
         adapt_damping: every fifth step, adapt the damping to how well the loss's change was predicted.
-        relative_damping: each block's damping grows by this share of its mean eigenvalue.
+        relative_damping: each block's damping grows by this share of its mean eigenvalue. It may be a
+            mapping by the kind of layer.
+        max_change: a bound on the root mean square of each layer's step.
+        units: the natural size of some variables' entries, where it is not 1. `max_change` is multiplied by
+            it, and `damping` divided by its square. A joined bias takes its kernel's.
         stats_decay: the share of the averaged factors that each update keeps.
         weight_decay: the c of a penalty ½c‖W‖² that your loss holds, for all variables or each. It is that
             penalty's curvature, so it adds to the damping. A joined bias takes its kernel's.
@@ -209,7 +214,9 @@ class KfacOptimizer(tf.Module):
         *,
         quadratic_model: bool = False,
         adapt_damping: bool = False,
-        relative_damping: Schedule | None = None,
+        relative_damping: float | Mapping[str, float] = 0.0,
+        max_change: Schedule | None = None,
+        units: PerVariable[Any] = (),
         stats_decay: float = 0.95,
         weight_decay: float | PerVariable[float] = 0.0,
         balance_damping: bool = True,
@@ -237,6 +244,8 @@ class KfacOptimizer(tf.Module):
             raise InputError("cold_learning_rate does nothing without cold_steps. Give both, or neither.")
         if quadratic_model and not momentum:
             raise InputError("quadratic_model chooses the momentum, so it cannot be turned off with momentum=0.")
+        if quadratic_model and max_change is not None:
+            raise InputError("quadratic_model and max_change both decide a step's length. Give only one.")
         if adapt_damping and not isinstance(damping, numbers.Real):
             raise InputError("adapt_damping needs a number to start from, not a schedule or a variable.")
         require_range("subsample", subsample, 1)
@@ -249,26 +258,28 @@ class KfacOptimizer(tf.Module):
         self._skips = SkipWatch(max_skips)
 
         cold = ColdStart(cold_steps, cold_learning_rate, cold_max_norm)
+        self._variables.units = self._variables.by_position(units)
         with tf.init_scope():
             bound = math.inf if max_kl is None else max_kl
-            self._stepper = Descent(self._variables, learning_rate, bound, damping, momentum, cold)
-            relative = None
-            if relative_damping is not None:
-                relative = Hyperparameter("relative_damping", relative_damping, self.iterations, self._variables.dtype)
+            self._stepper = Descent(self._variables, learning_rate, bound, damping, momentum, cold, max_change)
             # tf.train.Checkpoint follows attributes, so `_descent` and `_fisher` begin its keys.
             self._descent = as_tree(self._stepper.state())
 
         if not isinstance(weight_decay, Iterable):
             weight_decay = [(variable, weight_decay) for variable in self._variables.values]
+        if not isinstance(relative_damping, Mapping):
+            relative_damping = dict.fromkeys(KINDS, relative_damping)
         dtype, max_rows = self._variables.dtype, subsample and 100 * subsample
         self._chooser = BlockChooser(
             BlockOptions(
-                self._stepper.damping, dtype, factored_damping, balance_damping, max_factor_size, max_rows, relative
+                self._stepper.damping, dtype, factored_damping, balance_damping, max_factor_size, max_rows
             ),
             by_variable=self._variables.by_position(blocks),
             by_kind=default_blocks or {},
             weight_decay=self._variables.by_position(weight_decay),
             join_biases=join_biases,
+            relative_damping=relative_damping,
+            units=self._variables.units,
         )
         self._upkeep = Upkeep(stats_decay, decompose_every, decomposition_lag, _team)
         self._observer = Observer(

@@ -9,7 +9,7 @@ from kfac_helpers import blocks_of, estimated, flat, regression, variable
 
 from acktr import KfacOptimizer
 from acktr.curvature import tag_conv2d, tag_dense, tag_scale_shift
-from acktr.curvature.capture.patterns import extract_patches
+from acktr.curvature.capture.convolutions import Geometry, extract_patches
 from acktr.distributions import DiagGaussian, Gaussian
 from acktr.errors import CurvatureWarning
 
@@ -141,7 +141,7 @@ def test_a_dilated_convolution_counts_no_padding_rows():
     w, x = weights(3, 3, 2, 2, name="w"), normal(3, 7, 7, 2)
     optimizer = KfacOptimizer(regression(lambda x: tf.nn.convolution(x, w, 1, "SAME", dilations=2)), [w])
     [(a, _)] = optimizer.compute_statistics(x)
-    rows = extract_patches(x, (3, 3), (1, 1), "SAME", (2, 2)).numpy().reshape(-1, 18)
+    rows = extract_patches(x, Geometry((3, 3), (1, 1), "SAME", (2, 2))).numpy().reshape(-1, 18)
     np.testing.assert_allclose(a.total / a.count, rows.T @ rows / len(rows), atol=1e-5)
 
 
@@ -182,8 +182,11 @@ def test_what_is_not_understood_gets_a_diagonal_block_and_a_warning(name):
     assert blocks_of(optimizer) == {"odd_one": ("opaque", "naive_diagonal")}
 
 
-def test_a_rolled_lstm_is_opaque_and_still_steps():
-    layer, x = layers.LSTM(3), normal(6, 4, 2)
+def test_a_rolled_cell_of_ones_own_is_opaque_and_still_steps():
+    class Cell(layers.LSTMCell):
+        pass
+
+    layer, x = layers.RNN(Cell(3)), normal(6, 4, 2)
     layer(x)
     before = flat(layer.trainable_variables)
     with pytest.warns(CurvatureWarning, match="unroll=True") as caught:
@@ -193,11 +196,10 @@ def test_a_rolled_lstm_is_opaque_and_still_steps():
     assert np.all(flat(layer.trainable_variables) != before)
 
 
-def test_a_grouped_convolution_stays_compiled_and_can_be_tagged():
+def test_a_grouped_convolution_stays_compiled_and_may_be_tagged_too():
     layer, x = layers.Conv2D(4, 2, groups=2), normal(6, 5, 5, 4)
     layer(x)
-    with pytest.warns(CurvatureWarning, match="kernel gets a diagonal block.*tag_conv2d"):
-        assert not KfacOptimizer(regression(layer), layer.trainable_variables).step(x).skipped
+    assert not KfacOptimizer(regression(layer), layer.trainable_variables).step(x).skipped
     tagged = built(lambda x: tag_conv2d(layer(x), x, layer.kernel, layer.bias), layer.trainable_variables, x)
     assert "2 of 9×9 ⊗ 2 of 2×2" in tagged.describe()
 

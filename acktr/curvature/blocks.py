@@ -37,7 +37,7 @@ class BlockOptions:
     balanced: bool  # whether factored damping is shared out by the factors' traces, or equally
     max_factor_size: int  # a larger factor keeps only its diagonal
     max_rows: int | None  # the rows of each use that an input factor is taken from
-    relative_damping: Callable[[], Tensor] | None = None  # times a block's mean eigenvalue, this adds to λ
+    relative_damping: float = 0.0  # times the block's mean eigenvalue, this adds to λ
 
 
 class Block(abc.ABC):
@@ -102,7 +102,7 @@ class FactoredBlock(Block):
         eigenvalues, damping = [factor.eigenvalues() for factor in self.factors], self.options.damping()
         if self.options.relative_damping:
             mean = math.prod(arrays.of(e).mean(e) for e in eigenvalues)
-            damping = damping + self.options.relative_damping() * mean
+            damping = damping + self.options.relative_damping * mean
         if not self.options.factored:  # E = ⊗ᵢ eᵢ + λ
             return _outer_product(eigenvalues, rows) + damping
         # E = ⊗ᵢ (eᵢ + λ^(1/n) mᵢ/m̄). For two factors, this is (A + π√λ) ⊗ (G + √λ/π).

@@ -1,8 +1,10 @@
 """Chooses and builds the block for each layer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from acktr import arrays
+from acktr.arrays import Tensor, Variable
 from acktr.curvature import blocks, series
 from acktr.curvature.blocks import Block, BlockOptions
 from acktr.curvature.layers import KINDS, Layer
@@ -45,6 +47,8 @@ class BlockChooser:
     by_kind: Mapping[str, BlockChoice]
     weight_decay: Mapping[int, float]
     join_biases: bool
+    relative_damping: Mapping[str, float] = field(default_factory=dict)  # by the kind of layer
+    units: Mapping[int, Variable | float] = field(default_factory=dict)  # as in `Parameters`
 
     def __post_init__(self) -> None:
         require_range("max_factor_size", self.options.max_factor_size, 1)
@@ -52,7 +56,9 @@ class BlockChooser:
             require_range("weight_decay", weight_decay, 0)
         for choice in (*self.by_variable.values(), *self.by_kind.values()):
             _look_up(choice)
-        for kind in set(self.by_kind) - set(KINDS):
+        for share in self.relative_damping.values():
+            require_range("relative_damping", share, 0)
+        for kind in {*self.by_kind, *self.relative_damping} - set(KINDS):
             raise InputError(f"Unknown kind of layer {kind!r}. Choose from: {', '.join(KINDS)}.")
 
     def block(self, layer: Layer) -> Block:
@@ -67,8 +73,14 @@ class BlockChooser:
             )
         if issubclass(block, series.Series) and max(layer.shape) > self.options.max_factor_size:
             block = blocks.Kronecker  # which can keep a diagonal, and says so
-        weight_decay = self.weight_decay.get(variable, 0.0)
-        return block(layer, replace(self.options, damping=lambda: self.options.damping() + weight_decay))
+        share = self.relative_damping.get(layer.kind, 0.0)
+        return block(layer, replace(self.options, damping=lambda: self._damping(variable), relative_damping=share))
+
+    def _damping(self, variable: int) -> Tensor:
+        damping = self.options.damping()
+        if variable in self.units:
+            damping = damping / arrays.of(damping).cast(self.units[variable], damping.dtype) ** 2
+        return damping + self.weight_decay.get(variable, 0.0)
 
     def needs_structure(self, variable: int, kind: str) -> bool:
         """Whether the variable's block wants rows, or only the batch's summed gradient."""

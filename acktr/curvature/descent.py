@@ -6,6 +6,8 @@ scale = min(1, √(2δ / vFv))     δ is `max_kl`
 m ← μ m + (1 − μ) scale Δ       μ is `momentum`
 θ ← θ − lr m
 
+With `max_change`, each layer's Δ is first shortened until the root mean square of lr·Δ is within that.
+
 ∇, Δ, m and θ have one vector for each variable, in its shape. Everything else is a scalar.
 """
 
@@ -18,6 +20,7 @@ from acktr import arrays
 from acktr.arrays import Tensor, Variable
 from acktr.curvature.fisher import Fisher
 from acktr.curvature.hyperparameters import Hyperparameter, Schedule
+from acktr.curvature.layers import Layer
 from acktr.curvature.parameters import Parameters, StepLine
 from acktr.curvature.quadratic import ExactProducts, best_combination
 from acktr.curvature.skips import Cause
@@ -85,6 +88,7 @@ class Descent:
         damping: Schedule,
         momentum: float,
         cold: ColdStart,
+        max_change: Schedule | None = None,
     ) -> None:
         require_range("cold_steps", cold.steps, 0)
         require_range("cold_max_norm", cold.max_norm, above=0)
@@ -103,6 +107,7 @@ class Descent:
             self.cold_learning_rate = hyperparameter("cold_learning_rate", cold.learning_rate)
         self.max_kl = hyperparameter("max_kl", max_kl)
         self.damping = hyperparameter("damping", damping)
+        self._max_change = None if max_change is None else hyperparameter("max_change", max_change)
 
     def set_momentum(self, momentum: float) -> None:
         """A graph that was traced earlier keeps the old one."""
@@ -113,11 +118,31 @@ class Descent:
 
     def whiten_and_clip(self, fisher: Fisher, gradients: Vectors) -> tuple[Vectors, Tensor, Tensor]:
         """scale · Δ, vFv and scale."""
-        directions = fisher.multiply(gradients, power=-1)
-        products = [inner(g, d) for g, d in zip(gradients, directions, strict=True) if g is not None]
-        vFv = self.learning_rate() ** 2 * sum(products)
+        directions, curvature = self._directions(fisher, gradients)
+        vFv = self.learning_rate() ** 2 * curvature
         scale = self._clip(vFv)
         return scale_all(directions, scale), vFv, scale
+
+    def _directions(self, fisher: Fisher, gradients: Vectors) -> tuple[Vectors, Tensor]:
+        """Δ and ⟨Δ, F Δ⟩."""
+        xp, max_change, terms = self._xp, self._max_change, []
+        if max_change is None:
+            directions = fisher.multiply(gradients, power=-1)
+            return directions, sum(inner(g, d) for g, d in zip(gradients, directions, strict=True) if g is not None)
+
+        limit, rate = max_change(), self.learning_rate()
+
+        def shorten(layer: Layer, gradient: Tensor, direction: Tensor) -> Tensor:
+            allowed = limit * xp.cast(self._parameters.units.get(layer.pieces[0].variable, 1), limit.dtype)
+            change = rate * xp.sqrt(xp.mean(xp.square(direction)))
+            share = xp.where(change > allowed, allowed / change, 1)
+            terms.append(share**2 * inner(gradient, direction))
+            return share * direction
+
+        return fisher.multiply(self._dense(gradients), -1, shorten), sum(terms)
+
+    def _dense(self, vectors: Vectors) -> Vectors:
+        return [None if vector is None else self._xp.dense(vector) for vector in vectors]
 
     def _clip(self, vFv: Tensor) -> Tensor:
         limit = 2 * self.max_kl()
@@ -134,7 +159,7 @@ class Descent:
                 "with ops that have gradients."
             )
         if self._cold.steps or exact:
-            gradients = [None if gradient is None else self._xp.dense(gradient) for gradient in gradients]
+            gradients = self._dense(gradients)
 
         def warm_step() -> Proposal:
             return self._modelled_step(fisher, gradients, exact) if exact else self._natural_step(fisher, gradients)

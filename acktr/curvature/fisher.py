@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,7 @@ from acktr.kfac_utils import Moment, Vectors
 from acktr.runtime.team import ALONE, Team
 
 Statistics = list[list[Moment]]  # for each block, one moment per average
+Adjust = Callable[[Layer, Tensor, Tensor], Tensor]  # from a layer's V and its product, what replaces that
 NO_STATISTICS = "There are no curvature statistics yet. Update them from a batch first"
 _MODES = ("gradients", "empirical", "curvature_prop", "exact")
 
@@ -86,8 +87,11 @@ class Fisher:
         for queue in self.queues:
             queue.advance(self._xp.read(self.updates))
 
-    def multiply(self, vectors: Vectors, power: float) -> Vectors:
-        """The damped F to a power, times one vector per variable. None counts as zero and stays None."""
+    def multiply(self, vectors: Vectors, power: float, adjust: Adjust | None = None) -> Vectors:
+        """The damped F to a power, times one vector per variable. None counts as zero and stays None.
+
+        With `adjust`, the vectors must be dense.
+        """
         xp, variables = self._xp, self._parameters.values
         products: Vectors = [None] * len(vectors)
         parts: dict[int, dict[Piece, Tensor]] = defaultdict(dict)  # a variable may span several blocks
@@ -97,7 +101,9 @@ class Fisher:
                 if isinstance(block, Embedding) and first.is_whole and xp.is_sparse(vectors[first.variable]):
                     products[first.variable] = block.multiply_sparse(vectors[first.variable], power)
                 elif any(vectors[piece.variable] is not None for piece in layer.pieces):
-                    product = block.multiply(self._matrix(layer, vectors), power)
+                    matrix = self._matrix(layer, vectors)
+                    product = block.multiply(matrix, power)
+                    product = adjust(layer, matrix, product) if adjust else product
                     for piece, part in zip(layer.pieces, layer.unstack(product), strict=True):
                         parts[piece.variable][piece] = part
         for index, own in parts.items():

@@ -17,6 +17,7 @@ class Parameters:
     ) -> None:
         self.values, self.constraints = values, constraints
         self.dtype = dtype  # of all the curvature's arithmetic
+        self.units: Mapping[int, Variable | float] = {}  # the natural size of a variable's entries, if not 1
 
     def __len__(self) -> int:
         return len(self.values)

@@ -56,9 +56,9 @@ class SkipWatch:
     def step(self, skipped: Tensor, evidence: Callable[[], Sequence[Tensor]]) -> None:
         """`evidence` gives the cause, and the counts of steps taken and skipped."""
         if self._limit:
-            _call_if(skipped, self._report, evidence)
+            _call_if(skipped, self.report, evidence)
 
-    def _report(self, cause: int, taken: int, skipped: int) -> None:
+    def report(self, cause: int, taken: int, skipped: int) -> None:
         follows_a_skip = self._last_skip == (taken, skipped - 1)
         self._in_a_row = self._in_a_row + 1 if follows_a_skip else 1
         self._last_skip = taken, skipped

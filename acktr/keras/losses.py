@@ -43,9 +43,15 @@ class Head(NamedTuple):
         return _known_family(self.loss) == "gaussian"
 
 
-def run_model(model: keras.Model, data: Any) -> tuple[tf.Tensor, list[Head]]:
+def total_loss(model: keras.Model, batch: Any) -> tf.Tensor:
+    """As Keras' `train_step` computes it."""
+    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+    outputs = model(x, training=True) if model._call_has_training_arg else model(x)
+    return model._compute_loss(x, y, outputs, sample_weight, training=True)
+
+
+def run_model(model: keras.Model, batch: Any) -> tuple[tf.Tensor, list[Head]]:
     """The total loss of a training batch, and its heads."""
-    x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
     calls = []
 
     def note(loss: keras.losses.Loss, call: Callable[..., Any], targets: Any, outputs: Any) -> tf.Tensor:
@@ -57,9 +63,8 @@ def run_model(model: keras.Model, data: Any) -> tuple[tf.Tensor, list[Head]]:
         with replacing(loss, "call", functools.partial(note, loss)):
             return original(loss, *arguments, **options)
 
-    outputs = model(x, training=True) if model._call_has_training_arg else model(x)
     with replacing(keras.losses.Loss, "__call__", watch):
-        total = model._compute_loss(x, y, outputs, sample_weight, training=True)
+        total = total_loss(model, batch)
     weights = tf.gradients(total, [values for *_, values in calls]) if calls else []
     heads = [Head(*call, tf.stop_gradient(w)) for call, w in zip(calls, weights, strict=True) if w is not None]
     if not heads:
@@ -70,20 +75,31 @@ def run_model(model: keras.Model, data: Any) -> tuple[tf.Tensor, list[Head]]:
     return total, heads
 
 
-def predict(head: Head, named: Named) -> tuple[Distribution, tf.Tensor]:
-    """The head's distribution, and how much of its loss makes one nat."""
-    family, outputs, mass = _family(head.loss, named), head.outputs, tf.reduce_sum(head.weights)
+class Prediction(NamedTuple):
+    distribution: Distribution
+    nat: tf.Tensor  # how much of the head's loss makes one nat for each outcome
+    outcomes: tf.Tensor  # how many equally weighted ones the batch is worth
+
+
+def predict(head: Head, named: Named) -> Prediction:
+    family, weights, mass = _family(head.loss, named), head.weights, tf.reduce_sum(head.weights)
+    count = tf.math.divide_no_nan(mass**2, tf.reduce_sum(weights**2))
     if family == "gaussian":
-        return _gaussian(head)
+        distribution, nat = _gaussian(head)
+        return Prediction(distribution, nat, count * _width(distribution.parameters[0]))
     config = getattr(head.loss, "_fn_kwargs", vars(head.loss))
-    logits = getattr(outputs, "_keras_logits", None)  # as Keras' own cross-entropies prefer
-    from_logits = config.get("from_logits", _known_family(head.loss) is None)
-    form, given = ("logits", logits) if logits is not None else ("logits" if from_logits else "probs", outputs)
+    if (logits := getattr(head.outputs, "_keras_logits", None)) is not None:  # Keras' losses prefer them too
+        form, given = "logits", logits
+    else:
+        from_logits = config.get("from_logits", _known_family(head.loss) is None)
+        form, given = "logits" if from_logits else "probs", head.outputs
     if family == "bernoulli":  # its loss is a mean over the elements
-        rows = _by_prediction(given, head)
-        return Bernoulli(**{form: rows}, weights=head.weights, coefficient=mass / _width(rows)), mass
-    classes_last = keras.ops.moveaxis(given, config["axis"], -1) if config.get("axis", -1) != -1 else given
-    return Categorical(**{form: classes_last}, weights=head.weights, coefficient=mass), mass
+        rows = by_prediction(given, head)
+        elements = Bernoulli(**{form: rows}, weights=weights, coefficient=mass / _width(rows))
+        return Prediction(elements, mass, count * _width(rows))
+    if config.get("axis", -1) != -1:
+        given = keras.ops.moveaxis(given, config["axis"], -1)
+    return Prediction(Categorical(**{form: given}, weights=weights, coefficient=mass), mass, count)
 
 
 def _gaussian(head: Head) -> tuple[Distribution, tf.Tensor]:
@@ -91,16 +107,16 @@ def _gaussian(head: Head) -> tuple[Distribution, tf.Tensor]:
 
     That is exact for the squared error. For a loss that grows more slowly, h falls as the errors grow.
     """
-    rows = _by_prediction(head.outputs, head)
+    rows = by_prediction(head.outputs, head)
     [slopes] = tf.gradients(head.values, head.outputs, unconnected_gradients="zero")
-    squares = tf.reduce_sum(tf.square(_by_prediction(slopes, head)), axis=-1)
+    squares = tf.reduce_sum(tf.square(by_prediction(slopes, head)), axis=-1)
     mass, loss = tf.reduce_sum(head.weights), tf.reduce_sum(head.weights * tf.abs(head.values))
     h = tf.math.divide_no_nan(tf.reduce_sum(head.weights * squares), 2 * loss)
     # With the errors' own variance σ², a change Δ of the output has the KL ½ Δ² / σ², and costs ½ h Δ².
     return Gaussian(rows, weights=head.weights, coefficient=tf.stop_gradient(mass * h)), 2 * loss
 
 
-def _by_prediction(outputs: tf.Tensor, head: Head) -> tf.Tensor:
+def by_prediction(outputs: tf.Tensor, head: Head) -> tf.Tensor:
     """[*shape of ℓ, the elements that each ℓ covers]."""
     covered = outputs.shape[head.values.shape.rank :].num_elements()
     return tf.reshape(outputs, [*dims(head.values), covered or -1])

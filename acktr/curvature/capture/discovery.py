@@ -49,6 +49,7 @@ def discover(
     tags = [note for note in notes if isinstance(note, Tag)]
     for index, variable in enumerate(variables.values):
         own_tags = [t for t in tags if variables.find(t.variable) == index and t.outputs.graph is paths.graph]
+        own_tags = [tag for tag in own_tags if tag.is_users] or own_tags
         uses = _uses(Piece(index, tuple(variable.shape)), paths, own_tags)
         if isinstance(uses, str):
             unseen[index], uses = uses, []

@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from acktr.curvature.capture.tags import folding_time, tag_conv2d
+from acktr.curvature.capture.convolutions import Geometry
+from acktr.curvature.capture.tags import folding_time, tag_convolution
 from acktr.kfac_utils import dims
 from acktr.runtime.graphs import inlining
 from acktr.runtime.replacing import replacing
@@ -17,20 +18,21 @@ from acktr.runtime.replacing import replacing
 def visible_layers() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if layers := sys.modules.get("keras.layers"):  # if it is not loaded, no layer is its own
-            for owner in (layers.Conv1D, layers.Conv2D, layers.Conv3D):
-                stack.enter_context(replacing(owner, "convolution_op", _grouped_convolution))
+            stack.enter_context(replacing(sys.modules["keras.src.ops"], "conv", _grouped_convolution))
             for owner in (layers.LSTM, layers.GRU, layers.RNN):
                 stack.enter_context(replacing(owner, "inner_loop", _recurrence))
         yield
 
 
-def _grouped_convolution(original: Callable[..., Any], layer: Any, inputs: Any, kernel: Any) -> Any:
-    if layer.groups == 1 or layer.data_format != "channels_last":
-        return original(layer, inputs, kernel)
+def _grouped_convolution(original: Callable[..., Any], inputs: Any, kernel: Any, *rest: Any, **options: Any) -> Any:
+    """A layer names its options, and gives one stride and one rate for each axis."""
+    is_a_layers = not rest and options.keys() == {"strides", "padding", "dilation_rate", "data_format"}
+    if not is_a_layers or options["data_format"] != "channels_last" or inputs.shape[-1] == kernel.shape[-2]:
+        return original(inputs, kernel, *rest, **options)
     with inlining(False):  # only XLA has its gradient on a CPU
-        outputs = original(layer, inputs, kernel)
-    padding = "valid" if layer.padding == "causal" else layer.padding  # Keras has padded those inputs already
-    return tag_conv2d(outputs, inputs, kernel, None, layer.strides, padding, layer.dilation_rate)
+        outputs = original(inputs, kernel, **options)
+    geometry = Geometry(kernel.shape[:-2], options["strides"], options["padding"].upper(), options["dilation_rate"])
+    return tag_convolution(outputs, inputs, kernel, None, geometry, is_users=False)
 
 
 def _recurrence(

@@ -20,6 +20,7 @@ class Tag(NamedTuple):
     variable: Any
     outputs: tf.Tensor
     use: Callable[[Piece], TracedUse | None]
+    is_users: bool = True  # if so, it overrides those that acktr has set for the same variable
 
 
 class Folding(NamedTuple):
@@ -84,9 +85,16 @@ def tag_conv2d(
 ) -> tf.Tensor:
     """Declares a channels-last convolution. Go on with the tensor that it returns."""
     geometry = Geometry(kernel.shape[:-2], strides, padding.upper(), dilations)
-    return _tag(
-        outputs, kernel, bias, lambda w, y: convolution(w, inputs, y, lambda x: extract_patches(x, geometry))
-    )
+    return tag_convolution(outputs, inputs, kernel, bias, geometry, is_users=True)
+
+
+def tag_convolution(outputs: tf.Tensor, inputs: tf.Tensor, kernel: Any, bias: Any, geometry: Geometry, is_users: bool) -> tf.Tensor:
+    """`tag_conv2d` for any rank."""
+
+    def use(piece: Piece, outputs: tf.Tensor) -> TracedUse:
+        return convolution(piece, inputs, outputs, lambda images: extract_patches(images, geometry))
+
+    return _tag(outputs, kernel, bias, use, is_users)
 
 
 def tag_scale_shift(outputs: tf.Tensor, inputs: tf.Tensor, scale: Any = None, shift: Any = None) -> tf.Tensor:
@@ -95,14 +103,14 @@ def tag_scale_shift(outputs: tf.Tensor, inputs: tf.Tensor, scale: Any = None, sh
 
 
 def _tag(
-    outputs: tf.Tensor, weight: Any, shift: Any, weight_use: Callable[[Piece, tf.Tensor], TracedUse | None]
+    outputs: tf.Tensor, weight: Any, shift: Any, weight_use: Callable[[Piece, tf.Tensor], TracedUse | None], is_users: bool = True
 ) -> tf.Tensor:
     tags = _recording.get()
     if tags is None:
         return outputs
     outputs = tf.identity(outputs)
     if weight is not None:
-        tags.append(Tag(weight, outputs, lambda piece: weight_use(piece, outputs)))
+        tags.append(Tag(weight, outputs, lambda piece: weight_use(piece, outputs), is_users))
     if shift is not None:
         tags.append(Tag(shift, outputs, lambda piece: elementwise(piece, outputs)))
     return outputs
