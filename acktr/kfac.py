@@ -243,7 +243,9 @@ class KfacOptimizer(tf.Module):
         if cold_learning_rate is not None and not cold_steps:
             raise InputError("cold_learning_rate does nothing without cold_steps. Give both, or neither.")
         if quadratic_model and not momentum:
-            raise InputError("quadratic_model chooses the momentum, so it cannot be turned off with momentum=0.")
+            raise InputError(
+                "quadratic_model chooses the momentum, so it cannot be turned off with momentum=0."
+            )
         if quadratic_model and max_change is not None:
             raise InputError("quadratic_model and max_change both decide a step's length. Give only one.")
         if adapt_damping and not isinstance(damping, numbers.Real):
@@ -261,7 +263,9 @@ class KfacOptimizer(tf.Module):
         self._variables.units = self._variables.by_position(units)
         with tf.init_scope():
             bound = math.inf if max_kl is None else max_kl
-            self._stepper = Descent(self._variables, learning_rate, bound, damping, momentum, cold, max_change)
+            self._stepper = Descent(
+                self._variables, learning_rate, bound, damping, momentum, cold, max_change
+            )
             # tf.train.Checkpoint follows attributes, so `_descent` and `_fisher` begin its keys.
             self._descent = as_tree(self._stepper.state())
 
@@ -430,7 +434,11 @@ class KfacOptimizer(tf.Module):
 
     @_as_written
     def apply_gradients(
-        self, grads_and_vars: Iterable[tuple[Any, Any]], batch: Arguments | None = None, *, decompose: bool = True
+        self,
+        grads_and_vars: Iterable[tuple[Any, Any]],
+        batch: Arguments | None = None,
+        *,
+        decompose: bool = True,
     ) -> StepInfo:
         """Takes one step.
 
@@ -453,7 +461,9 @@ class KfacOptimizer(tf.Module):
         return self._watched(info)
 
     @_as_written
-    def propose_step(self, grads_and_vars: Iterable[tuple[Any, Any]], batch: Arguments | None = None) -> Proposal:
+    def propose_step(
+        self, grads_and_vars: Iterable[tuple[Any, Any]], batch: Arguments | None = None
+    ) -> Proposal:
         """The step that `apply_gradients` would try. Neither the weights nor the momentum change."""
         self._prepare()
         batch = self._step_batch(batch) if self._built.quadratic_model else ()

@@ -97,7 +97,9 @@ def compare(out: Path, name: str) -> str:
     reached = np.flatnonzero(kfac["loss"] <= theirs["loss"][best])
 
     def both(key: str, form: str) -> str:
-        return f"{theirs[key][best]:{form}} | " + (f"{kfac[key][reached[0]]:{form}}" if reached.size else "never")
+        return f"{theirs[key][best]:{form}} | " + (
+            f"{kfac[key][reached[0]]:{form}}" if reached.size else "never"
+        )
 
     def ends(curves: Sequence[Curve]) -> str:
         last = [each["loss"][-1] for each in curves]
@@ -119,7 +121,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--models", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     arguments = parser.parse_args()
-    print("| Model | Adam's rate | Lowest loss: Adam | KFAC | Steps to Adam's: Adam | KFAC | Seconds: Adam | KFAC | Last loss: Adam | KFAC |")
+    print(
+        "| Model | Adam's rate | Lowest loss: Adam | KFAC | Steps to Adam's: Adam | KFAC | Seconds: Adam | KFAC | Last loss: Adam | KFAC |"
+    )
     for name in arguments.models:
         print(compare(arguments.out, name), flush=True)
     print(f"\n| Variant | {' | '.join(arguments.models)} |")

@@ -121,7 +121,9 @@ def test_callbacks_reach_the_rate_and_the_weights():
     plateau = keras.callbacks.ReduceLROnPlateau(factor=0.5, patience=1, min_delta=99)
     stopping = keras.callbacks.EarlyStopping(patience=3, mode="max", restore_best_weights=True)
     data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(50)
-    history = model.fit(data, epochs=9, validation_data=data, callbacks=[plateau, stopping], verbose=0, shuffle=False)
+    history = model.fit(
+        data, epochs=9, validation_data=data, callbacks=[plateau, stopping], verbose=0, shuffle=False
+    )
     assert history.history["learning_rate"] == pytest.approx([0.012, 0.012, 0.006, 0.003])
     assert model.evaluate(data, verbose=0) == pytest.approx(history.history["val_loss"][0])
 
@@ -140,15 +142,24 @@ def test_a_step_is_in_proportion_to_the_rate_whichever_limit_binds(max_kl):
 
 
 def test_class_weights_and_a_regulariser_move_the_optimum():
-    model = keras.Sequential([keras.Input([1]), layers.Dense(1, "sigmoid", kernel_regularizer=keras.regularizers.L2(1))])
+    model = keras.Sequential(
+        [keras.Input([1]), layers.Dense(1, "sigmoid", kernel_regularizer=keras.regularizers.L2(1))]
+    )
     y = np.arange(256) % 2
-    compiled(model, "binary_crossentropy").fit(y[:, None] - 0.5, y, class_weight={0: 1, 1: 3}, epochs=40, **QUIET)
+    compiled(model, "binary_crossentropy").fit(
+        y[:, None] - 0.5, y, class_weight={0: 1, 1: 3}, epochs=40, **QUIET
+    )
     assert float(model(np.zeros((1, 1)))[0, 0]) == pytest.approx(0.75, abs=0.01)
-    assert float(model.weights[0][0, 0]) == pytest.approx(0.375 / (2 + 0.094), rel=0.1)  # one Newton step from 0
+    assert float(model.weights[0][0, 0]) == pytest.approx(
+        0.375 / (2 + 0.094), rel=0.1
+    )  # one Newton step from 0
 
 
 def test_constraints_frozen_layers_dropout_and_batch_normalisation():
-    frozen, held = layers.Dense(8, trainable=False), layers.Dense(8, kernel_constraint=keras.constraints.UnitNorm())
+    frozen, held = (
+        layers.Dense(8, trainable=False),
+        layers.Dense(8, kernel_constraint=keras.constraints.UnitNorm()),
+    )
     normal = layers.BatchNormalization(momentum=0.5)
     model = compiled(network(normal, frozen, held, layers.ReLU(), layers.Dropout(0.1)))
     before = flat(frozen.weights)
@@ -227,7 +238,10 @@ def test_a_bad_batch_is_skipped_and_bad_data_stops_the_fit():
         (lambda model: KFAC(model, distribution="normal"), "Choose from: gaussian"),
         (lambda model: KFAC(model, averaging=-1), "averaging must be"),
         (lambda model: KFAC(model).apply(model.weights, model.weights), "only within fit"),
-        (lambda model: (model.compile(KFAC(network()), "mse"), model.fit(X, Y, **QUIET)), "that it was given"),
+        (
+            lambda model: (model.compile(KFAC(network()), "mse"), model.fit(X, Y, **QUIET)),
+            "that it was given",
+        ),
     ],
 )
 def test_misuse_is_named(misuse, message):

@@ -53,7 +53,9 @@ def test_the_damping_falls_if_the_loss_does_as_promised_and_else_rises(rate, cha
     def loss_fn(x):  # at the high rate it is far steeper than its distribution says
         return (1 if rate < 1 else 1e4) * tf.reduce_mean(tf.square(x @ w)) / 2, [Gaussian(x @ w)]
 
-    optimizer = KfacOptimizer(loss_fn, [w], rate, 0.5, 0.1, momentum=0, estimation_mode="exact", adapt_damping=True)
+    optimizer = KfacOptimizer(
+        loss_fn, [w], rate, 0.5, 0.1, momentum=0, estimation_mode="exact", adapt_damping=True
+    )
     seen = [(optimizer.step(np.ones((2, 1))), float(optimizer.damping))[1] for _ in range(5)]
     assert seen == pytest.approx([0.1] * 4 + [0.1 * change])
 
@@ -69,7 +71,10 @@ def test_relative_damping_is_a_share_of_each_blocks_mean_eigenvalue():
 
 def test_max_change_shortens_each_layers_step_in_its_own_units():
     loss_fn, variables, batch = classifier()
-    gradient, limits = gradients(loss_fn, variables, batch), {"learning_rate": 1.0, "max_kl": None, "momentum": 0}
+    gradient, limits = (
+        gradients(loss_fn, variables, batch),
+        {"learning_rate": 1.0, "max_kl": None, "momentum": 0},
+    )
     free, held = (
         estimated(loss_fn, variables, batch, damping=damping, **limits, **more)
         for damping, more in ((0.1, {}), (0.1, {"max_change": 1e-3, "units": {"w2": 2.0}}))
@@ -79,7 +84,9 @@ def test_max_change_shortens_each_layers_step_in_its_own_units():
     assert np.sqrt([np.mean(first**2), np.mean(second**2)]) == pytest.approx([1e-3, 2e-3])
     less_damped = estimated(loss_fn, variables, batch, damping=0.1 / 4)
     for step, natural in ((first, free.multiply(gradient)[:2]), (second, less_damped.multiply(gradient)[2:])):
-        np.testing.assert_allclose(step / np.linalg.norm(step), -flat(natural) / np.linalg.norm(flat(natural)))
+        np.testing.assert_allclose(
+            step / np.linalg.norm(step), -flat(natural) / np.linalg.norm(flat(natural))
+        )
     assert float(proposal.vFv) == pytest.approx(flat(proposal.steps) @ flat(held.multiply(proposal.steps, 1)))
 
 

@@ -5,7 +5,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from kfac_helpers import approximation, block_diagonal, blocks_of, estimated, explicit_fisher, flat, regression, variable
+from kfac_helpers import (
+    approximation,
+    block_diagonal,
+    blocks_of,
+    estimated,
+    explicit_fisher,
+    flat,
+    regression,
+    variable,
+)
 
 from acktr import KfacOptimizer
 from acktr.distributions import Categorical
@@ -139,7 +148,9 @@ def test_a_tied_embedding_has_the_partial_traces_of_both_uses():
 
     def loss_with(readout):
         def loss_fn(ids):
-            prediction = Categorical(tf.matmul(tf.tanh(tf.nn.embedding_lookup(tf.identity(table), ids)), readout, transpose_b=True))
+            prediction = Categorical(
+                tf.matmul(tf.tanh(tf.nn.embedding_lookup(tf.identity(table), ids)), readout, transpose_b=True)
+            )
             return -tf.reduce_mean(prediction.log_prob(ids)), [prediction]
 
         return loss_fn
@@ -147,7 +158,9 @@ def test_a_tied_embedding_has_the_partial_traces_of_both_uses():
     optimizer = estimated(loss_with(table), [table], (ids,))
     assert list(blocks_of(optimizer).values()) == [("tied_embedding", "tied_embedding")]
     apart = explicit_fisher(loss_with(twin), [table, twin], (ids,))
-    truth, ours = (m.reshape(5, 3, 5, 3) for m in (apart[:15, :15] + apart[15:, 15:], approximation(optimizer, [table])))
+    truth, ours = (
+        m.reshape(5, 3, 5, 3) for m in (apart[:15, :15] + apart[15:, 15:], approximation(optimizer, [table]))
+    )
     for partial_trace in ("iaib->ab", "iaia->i"):
         np.testing.assert_allclose(np.einsum(partial_trace, ours), np.einsum(partial_trace, truth), atol=1e-9)
     assert optimizer.step(ids).loss > optimizer.step(ids).loss

@@ -217,7 +217,10 @@ class CorrectedKronecker(Kronecker):
 
     def spectrum(self, rows: Tensor | None = None) -> Tensor:
         """The measured eigenvalues, with as much damping as the product would have had."""
-        xp, product = arrays.of(self.options.dtype), _outer_product([f.eigenvalues() for f in self.factors], None)
+        xp, product = (
+            arrays.of(self.options.dtype),
+            _outer_product([f.eigenvalues() for f in self.factors], None),
+        )
         measured = xp.where(self.eigenvalues.weight > 0, self.eigenvalues.value(), product)
         return measured + xp.maximum(super().spectrum() - product, self.options.damping())
 
@@ -299,10 +302,14 @@ class TiedEmbedding(Embedding):
 
     def statistics(self, activity: Activity) -> Sequence[Moment]:
         xp, (by_id, by_width) = arrays.of(self.options.dtype), self.factors
-        lookups, readouts = ([r for r in activity.uses if r.use.kind == kind] for kind in ("embedding", "readout"))
+        lookups, readouts = (
+            [r for r in activity.uses if r.use.kind == kind] for kind in ("embedding", "readout")
+        )
         counts, g = super().statistics(replace(activity, uses=lookups))
         hidden = [rows.weighted_inputs(self.options.max_rows) for rows in readouts]
-        h = sum(by_width.second_moment(a) for a, _ in hidden) * xp.divide_or_zero(1, sum(n for _, n in hidden))
+        h = sum(by_width.second_moment(a) for a, _ in hidden) * xp.divide_or_zero(
+            1, sum(n for _, n in hidden)
+        )
         squares = sum(by_id.second_moment(rows.gradients) for rows in readouts)
         shares = xp.divide_or_zero(counts.total, counts.count)
         ids = shares * xp.sum(by_width.diagonal_of(g.total)) + squares * xp.sum(by_width.diagonal_of(h))

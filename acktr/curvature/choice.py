@@ -74,7 +74,9 @@ class BlockChooser:
         if issubclass(block, series.Series) and max(layer.shape) > self.options.max_factor_size:
             block = blocks.Kronecker  # which can keep a diagonal, and says so
         share = self.relative_damping.get(layer.kind, 0.0)
-        return block(layer, replace(self.options, damping=lambda: self._damping(variable), relative_damping=share))
+        return block(
+            layer, replace(self.options, damping=lambda: self._damping(variable), relative_damping=share)
+        )
 
     def _damping(self, variable: int) -> Tensor:
         damping = self.options.damping()

@@ -128,7 +128,9 @@ class Descent:
         xp, max_change, terms = self._xp, self._max_change, []
         if max_change is None:
             directions = fisher.multiply(gradients, power=-1)
-            return directions, sum(inner(g, d) for g, d in zip(gradients, directions, strict=True) if g is not None)
+            return directions, sum(
+                inner(g, d) for g, d in zip(gradients, directions, strict=True) if g is not None
+            )
 
         limit, rate = max_change(), self.learning_rate()
 
@@ -162,11 +164,17 @@ class Descent:
             gradients = self._dense(gradients)
 
         def warm_step() -> Proposal:
-            return self._modelled_step(fisher, gradients, exact) if exact else self._natural_step(fisher, gradients)
+            return (
+                self._modelled_step(fisher, gradients, exact)
+                if exact
+                else self._natural_step(fisher, gradients)
+            )
 
         if not self._cold.steps:
             return warm_step()
-        return self._xp.cond(self.iterations < self._cold.steps, lambda: self._cold_step(gradients), warm_step)
+        return self._xp.cond(
+            self.iterations < self._cold.steps, lambda: self._cold_step(gradients), warm_step
+        )
 
     def _natural_step(self, fisher: Fisher, gradients: Vectors) -> Proposal:
         xp = self._xp
@@ -179,7 +187,9 @@ class Descent:
     def _modelled_step(self, fisher: Fisher, gradients: Vectors, exact: ExactProducts) -> Proposal:
         """m ← scale · (α Δ + μ m)."""
         directions = fisher.multiply(gradients, power=-1)
-        last = [None if d is None else self._xp.read(m) for d, m in zip(directions, self.velocities, strict=True)]
+        last = [
+            None if d is None else self._xp.read(m) for d, m in zip(directions, self.velocities, strict=True)
+        ]
         alpha, mu, curvature = best_combination(gradients, directions, last, exact, self.damping())
         vFv = self.learning_rate() ** 2 * curvature
         scale = self._clip(vFv)

@@ -40,7 +40,7 @@ _OPTIONS = {
     "default_blocks": {"bias": "diagonal"},  # a table of positions is a bias too, and is large
     "estimation_mode": "curvature_prop",
     "stats_decay": 0.9,
-    "decompose_every": lambda size: 1 if size <= 160 else 4 if size <= 512 else 10,
+    "decompose_every": lambda size: 2 if size <= 160 else 4 if size <= 512 else 10,
     "decomposition_lag": 0,
     "max_factor_size": 2048,
     "check": False,  # a layer that was misread would slow the training, but its gradient is still Keras' own
@@ -62,8 +62,7 @@ class Engine:
     """It serves one `compile` of a model. For each batch, `observe` it and then run `train_step`."""
 
     def __init__(self, model: keras.Model, recipe: Recipe, rate: Callable[[], Any], batch: Any) -> None:
-        with keras.StatelessScope():  # Keras may yet have to make weights and metrics, which our graphs cannot
-            total_loss(model, batch)
+        _build(model, batch)
         self._model, self._recipe, self._variables = model, recipe, list(model.trainable_weights)
         self._nat = tf.Variable(0.0, trainable=False)
         self._grain = tf.Variable(0.0, trainable=False)  # a single prediction's share of that
@@ -81,7 +80,9 @@ class Engine:
         options = {
             **_OPTIONS,
             "learning_rate": lambda _: _NATURAL_SHARE * multiple(),
-            "max_change": None if recipe.options.get("quadratic_model") else lambda _: USUAL_RATE * multiple(),
+            "max_change": None
+            if recipe.options.get("quadratic_model")
+            else lambda _: USUAL_RATE * multiple(),
             "units": list(zip(self._variables, self._units, strict=True)),
             "max_kl": lambda _: recipe.max_kl * multiple() ** 2 * self._nat,
             "damping": lambda _: _DAMPING * self._grain,
@@ -92,12 +93,16 @@ class Engine:
         self.optimizer.build(batch)
 
     def state(self) -> State:
-        return self.optimizer.state() | by_path(nat=self._nat, grain=self._grain, units=self._units, leads=self._average.leads)
+        return self.optimizer.state() | by_path(
+            nat=self._nat, grain=self._grain, units=self._units, leads=self._average.leads
+        )
 
     def restore(self, stored: Mapping[str, np.ndarray]) -> bool:
         """Unless that is the state of other layers or settings."""
         state = self.state()
-        fits = state.keys() == stored.keys() and all(v.shape == stored[name].shape for name, v in state.items())
+        fits = state.keys() == stored.keys() and all(
+            v.shape == stored[name].shape for name, v in state.items()
+        )
         for name, variable in state.items() if fits else ():
             variable.assign(stored[name])
         self._skipped = int(self.optimizer.skipped_steps.numpy())
@@ -154,3 +159,11 @@ class Engine:
         for head in heads:
             for index, unit in match_targets(head, [v.value for v in self._variables]).items():
                 self._units[index].assign(tf.cast(unit, tf.float32))
+
+
+def _build(model: keras.Model, batch: Any) -> None:
+    """Keras may have yet to make weights and metrics, which it cannot do in the optimizer's graphs."""
+    if not all(layer.built for layer in (model, *model.layers)):
+        model(keras.utils.unpack_x_y_sample_weight(batch)[0])
+    with keras.StatelessScope([(variable, variable.value) for variable in model.variables]):
+        total_loss(model, batch)

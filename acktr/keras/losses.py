@@ -66,7 +66,9 @@ def run_model(model: keras.Model, batch: Any) -> tuple[tf.Tensor, list[Head]]:
     with replacing(keras.losses.Loss, "__call__", watch):
         total = total_loss(model, batch)
     weights = tf.gradients(total, [values for *_, values in calls]) if calls else []
-    heads = [Head(*call, tf.stop_gradient(w)) for call, w in zip(calls, weights, strict=True) if w is not None]
+    heads = [
+        Head(*call, tf.stop_gradient(w)) for call, w in zip(calls, weights, strict=True) if w is not None
+    ]
     if not heads:
         raise InputError(
             "KFAC takes its curvature from the model's loss, and there is none. Pass loss= to compile. "

@@ -58,13 +58,19 @@ class KFAC(keras.optimizers.Optimizer):
         **options: Any,
     ) -> None:
         if not isinstance(model, keras.Model):
-            raise InputError("KFAC needs the Keras model first, as in model.compile(optimizer=KFAC(model), ...).")
+            raise InputError(
+                "KFAC needs the Keras model first, as in model.compile(optimizer=KFAC(model), ...)."
+            )
         if keras.backend.backend() != "tensorflow":
-            raise InputError("KFAC needs Keras' TensorFlow back end. Set KERAS_BACKEND=tensorflow before the import.")
+            raise InputError(
+                "KFAC needs Keras' TensorFlow back end. Set KERAS_BACKEND=tensorflow before the import."
+            )
         if tf.distribute.get_strategy().num_replicas_in_sync > 1:
             raise InputError("KFAC runs on one device. For several, use acktr.KfacOptimizer.")
         for name in options.keys() - _OPTIONS - _KERAS_OPTIONS:
-            raise InputError(f"KFAC has no argument {name}.{suggestion(name, sorted(_OPTIONS | _KERAS_OPTIONS))}")
+            raise InputError(
+                f"KFAC has no argument {name}.{suggestion(name, sorted(_OPTIONS | _KERAS_OPTIONS))}"
+            )
         for family in distribution.values() if isinstance(distribution, Mapping) else [distribution]:
             if family not in (None, *FAMILIES):
                 raise InputError(f"Unknown distribution {family!r}. Choose from: {', '.join(FAMILIES)}.")
@@ -82,7 +88,9 @@ class KFAC(keras.optimizers.Optimizer):
     def describe(self) -> str:
         """A table of each variable's block, factor sizes and memory."""
         engine = self._holder.engine
-        return engine.optimizer.describe() if engine else "The layers are unknown until the first step of fit."
+        return (
+            engine.optimizer.describe() if engine else "The layers are unknown until the first step of fit."
+        )
 
     def get_config(self) -> dict[str, Any]:
         recipe = dataclasses.asdict(self._holder.recipe)
@@ -109,7 +117,9 @@ class KFAC(keras.optimizers.Optimizer):
         super().load_own_variables(arrays)
         self._holder.restore({key.removeprefix(_PREFIX).replace(".", "/"): own[key] for key in own})
 
-    def _backend_update_step(self, grads: Sequence[Any], trainable_variables: Sequence[Any], learning_rate: Any) -> None:
+    def _backend_update_step(
+        self, grads: Sequence[Any], trainable_variables: Sequence[Any], learning_rate: Any
+    ) -> None:
         if not (self._holder.engine and self._holder.is_in_step):
             raise InputError(_ONLY_IN_FIT)
         self._holder.engine.descend(zip(grads, trainable_variables, strict=True))

@@ -13,7 +13,9 @@ from acktr.curvature.capture.patterns import ADDITIONS
 from acktr.keras.losses import Head, by_prediction
 from acktr.kfac_utils import dims
 
-_LINEAR = frozenset({"MatMul", "BatchMatMulV2", "Conv2D", "Conv3D", "Conv2DBackpropInput", "Conv3DBackpropInputV2"})
+_LINEAR = frozenset(
+    {"MatMul", "BatchMatMulV2", "Conv2D", "Conv3D", "Conv2DBackpropInput", "Conv3DBackpropInputV2"}
+)
 _TRAINED = 0.9  # a model whose squared error is below this share of the targets' variance is left alone
 _SPREAD = 0.1  # of the new outputs, as a share of the targets'
 
@@ -47,14 +49,18 @@ def match_targets(head: Head, variables: Sequence[tf.Variable]) -> dict[int, tf.
         kernel.assign(kernel * tf.cast(gain, kernel.dtype))
         bias.assign(bias * tf.cast(gain, bias.dtype) + tf.cast(tf.reshape(shift, bias.shape), bias.dtype))
 
-    is_untrained = (tf.reduce_mean(mean(tf.square(y - f))) > _TRAINED * deviation(y) ** 2) & (deviation(y) > 0)
+    is_untrained = (tf.reduce_mean(mean(tf.square(y - f))) > _TRAINED * deviation(y) ** 2) & (
+        deviation(y) > 0
+    )
     tf.cond(is_untrained & tf.math.is_finite(tf.reduce_sum(shift)), rescale, lambda: None)
     return dict.fromkeys(layer, or_one(deviation(y)))
 
 
 def _last_layer(outputs: tf.Tensor, variables: Sequence[tf.Variable]) -> tuple[int, ...]:
     """The positions of the kernel and the bias, if the outputs are x W + b."""
-    by_handle = {outputs.graph.capture(variable.handle).name: index for index, variable in enumerate(variables)}
+    by_handle = {
+        outputs.graph.capture(variable.handle).name: index for index, variable in enumerate(variables)
+    }
 
     def variable_in(op: tf.Operation) -> int | None:
         source = _source(op.inputs[1])

@@ -44,11 +44,16 @@ def extract_patches(images: tf.Tensor, geometry: Geometry) -> tf.Tensor:
     return _gather_patches(images, sources, window)
 
 
-def _transposed_patches(images: tf.Tensor, output_sizes: Sequence[tf.Tensor], geometry: Geometry) -> tf.Tensor:
+def _transposed_patches(
+    images: tf.Tensor, output_sizes: Sequence[tf.Tensor], geometry: Geometry
+) -> tf.Tensor:
     """Input i adds to output i·stride + taps[k]. So a patch has zeros where no whole i solves that."""
     sources = []
     for axis, (size, outputs) in enumerate(zip(dims(images)[1:-1], output_sizes, strict=True)):
-        scaled, stride = tf.range(outputs)[:, None] - geometry.taps(axis, outputs, size), geometry.strides[axis]
+        scaled, stride = (
+            tf.range(outputs)[:, None] - geometry.taps(axis, outputs, size),
+            geometry.strides[axis],
+        )
         sources.append(tf.where(scaled % stride == 0, scaled // stride, -1))
     return _gather_patches(images, sources, geometry.window)
 

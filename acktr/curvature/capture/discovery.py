@@ -122,7 +122,9 @@ def _tie(uses: Sequence[TracedUse]) -> list[TracedUse]:
     table = next((use.piece for use in uses if use.kind == "embedding"), None)
     transposed = table and table.transpose([1, 0])
     return [
-        replace(use, kind="readout", piece=table) if table and (use.kind, use.piece) == ("dense", transposed) else use
+        replace(use, kind="readout", piece=table)
+        if table and (use.kind, use.piece) == ("dense", transposed)
+        else use
         for use in uses
     ]
 

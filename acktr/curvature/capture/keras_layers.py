@@ -24,19 +24,28 @@ def visible_layers() -> Iterator[None]:
         yield
 
 
-def _grouped_convolution(original: Callable[..., Any], inputs: Any, kernel: Any, *rest: Any, **options: Any) -> Any:
+def _grouped_convolution(
+    original: Callable[..., Any], inputs: Any, kernel: Any, *rest: Any, **options: Any
+) -> Any:
     """A layer names its options, and gives one stride and one rate for each axis."""
     is_a_layers = not rest and options.keys() == {"strides", "padding", "dilation_rate", "data_format"}
     if not is_a_layers or options["data_format"] != "channels_last" or inputs.shape[-1] == kernel.shape[-2]:
         return original(inputs, kernel, *rest, **options)
     with inlining(False):  # only XLA has its gradient on a CPU
         outputs = original(inputs, kernel, **options)
-    geometry = Geometry(kernel.shape[:-2], options["strides"], options["padding"].upper(), options["dilation_rate"])
+    geometry = Geometry(
+        kernel.shape[:-2], options["strides"], options["padding"].upper(), options["dilation_rate"]
+    )
     return tag_convolution(outputs, inputs, kernel, None, geometry, is_users=False)
 
 
 def _recurrence(
-    original: Callable[..., Any], layer: Any, sequences: Any, initial_state: Any, mask: Any, training: Any = False
+    original: Callable[..., Any],
+    layer: Any,
+    sequences: Any,
+    initial_state: Any,
+    mask: Any,
+    training: Any = False,
 ) -> Any:
     """Gives the same values and gradients as the layer's loop, but uses the weights outside of any loop.
 
@@ -50,7 +59,11 @@ def _recurrence(
         return original(layer, sequences, initial_state, mask, training)
     examples, steps, _ = dims(sequences)
     mask = tf.nest.flatten(mask)[0]
-    valid = tf.ones([examples, steps], tf.bool) if mask is None else tf.reshape(tf.cast(mask, tf.bool), [examples, steps])
+    valid = (
+        tf.ones([examples, steps], tf.bool)
+        if mask is None
+        else tf.reshape(tf.cast(mask, tf.bool), [examples, steps])
+    )
     if layer.go_backwards:
         sequences, valid = tf.reverse(sequences, [1]), tf.reverse(valid, [1])
     first = tf.nest.flatten(initial_state)
@@ -71,9 +84,13 @@ def _recurrence(
     def as_batch(by_step: tf.Tensor) -> tf.Tensor:
         return tf.stop_gradient(tf.reshape(by_step, [-1, by_step.shape[-1]]))
 
-    before = [tf.concat([start[:, None], after[:, :-1]], 1) for start, after in zip(first, run([]), strict=True)]
+    before = [
+        tf.concat([start[:, None], after[:, :-1]], 1) for start, after in zip(first, run([]), strict=True)
+    ]
     with folding_time(valid), _same_dropout_at(cell, steps):
-        at_once = tf.nest.flatten(cell(as_batch(sequences), list(map(as_batch, before)), training=training)[1])
+        at_once = tf.nest.flatten(
+            cell(as_batch(sequences), list(map(as_batch, before)), training=training)[1]
+        )
     states = run([tf.reshape(new - tf.stop_gradient(new), [examples, steps, cell.units]) for new in at_once])
 
     # Keras repeats the last output at a masked step, unless it is asked for zeros or there is none yet.
@@ -90,7 +107,10 @@ def _same_dropout_at(cell: Any, steps: tf.Tensor | int) -> Iterator[None]:
         masks = original(inputs)
         return None if masks is None else tf.nest.map_structure(lambda m: tf.repeat(m, steps, axis=0), masks)
 
-    with replacing(cell, "get_dropout_mask", repeated), replacing(cell, "get_recurrent_dropout_mask", repeated):
+    with (
+        replacing(cell, "get_dropout_mask", repeated),
+        replacing(cell, "get_recurrent_dropout_mask", repeated),
+    ):
         yield
 
 

@@ -91,7 +91,9 @@ class Observer:
                 raise
             raise InputError(error.message.split("assertion failed: [")[1].split("]\n")[0]) from None
 
-    def statistics(self, fisher: Fisher, batch: Arguments, whole: Trace | None = None) -> tuple[Statistics, Any]:
+    def statistics(
+        self, fisher: Fisher, batch: Arguments, whole: Trace | None = None
+    ) -> tuple[Statistics, Any]:
         """Also returns the loss function's `aux`. `whole` is the whole batch's trace, if there is one."""
         seed = self._stateless_seed(fisher.updates)
         with self.state.preserved():

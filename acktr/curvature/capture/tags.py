@@ -88,7 +88,9 @@ def tag_conv2d(
     return tag_convolution(outputs, inputs, kernel, bias, geometry, is_users=True)
 
 
-def tag_convolution(outputs: tf.Tensor, inputs: tf.Tensor, kernel: Any, bias: Any, geometry: Geometry, is_users: bool) -> tf.Tensor:
+def tag_convolution(
+    outputs: tf.Tensor, inputs: tf.Tensor, kernel: Any, bias: Any, geometry: Geometry, is_users: bool
+) -> tf.Tensor:
     """`tag_conv2d` for any rank."""
 
     def use(piece: Piece, outputs: tf.Tensor) -> TracedUse:
@@ -103,7 +105,11 @@ def tag_scale_shift(outputs: tf.Tensor, inputs: tf.Tensor, scale: Any = None, sh
 
 
 def _tag(
-    outputs: tf.Tensor, weight: Any, shift: Any, weight_use: Callable[[Piece, tf.Tensor], TracedUse | None], is_users: bool = True
+    outputs: tf.Tensor,
+    weight: Any,
+    shift: Any,
+    weight_use: Callable[[Piece, tf.Tensor], TracedUse | None],
+    is_users: bool = True,
 ) -> tf.Tensor:
     tags = _recording.get()
     if tags is None:

@@ -12,7 +12,9 @@ from acktr.distributions import Distribution
 from acktr.errors import InputError
 from acktr.runtime.graphs import inlining
 
-LossFunction = Callable[..., tuple[tf.Tensor, Sequence[Distribution]] | tuple[tf.Tensor, Sequence[Distribution], Any]]
+LossFunction = Callable[
+    ..., tuple[tf.Tensor, Sequence[Distribution]] | tuple[tf.Tensor, Sequence[Distribution], Any]
+]
 
 
 class Trace(NamedTuple):
