@@ -6,19 +6,23 @@ scale = min(1, √(2δ / vFv))     δ is `max_kl`
 m ← μ m + (1 − μ) scale Δ       μ is `momentum`
 θ ← θ − lr m
 
+With `max_change`, each layer's Δ is first shortened until the root mean square of lr·Δ is within that.
+
 ∇, Δ, m and θ have one vector for each variable, in its shape. Everything else is a scalar.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from acktr import arrays
 from acktr.arrays import Tensor, Variable
 from acktr.curvature.fisher import Fisher
 from acktr.curvature.hyperparameters import Hyperparameter, Schedule
+from acktr.curvature.layers import Layer
 from acktr.curvature.parameters import Parameters, StepLine
+from acktr.curvature.quadratic import ExactProducts, best_combination
 from acktr.curvature.skips import Cause
 from acktr.curvature.state import State, by_path
 from acktr.errors import InputError, require_range
@@ -39,6 +43,7 @@ class StepInfo(NamedTuple):
     kl: Tensor  # measured with `measure_kl`, else predicted: scale² · vFv / 2
     scale: Tensor  # what the trust region multiplied the step by
     skipped: Tensor  # the weights did not move: something was not finite, or the bound would not hold
+    aux: Any = None  # from `step`: the third item that the loss function returned
 
 
 class Proposal(NamedTuple):
@@ -83,6 +88,7 @@ class Descent:
         damping: Schedule,
         momentum: float,
         cold: ColdStart,
+        max_change: Schedule | None = None,
     ) -> None:
         require_range("cold_steps", cold.steps, 0)
         require_range("cold_max_norm", cold.max_norm, above=0)
@@ -101,6 +107,7 @@ class Descent:
             self.cold_learning_rate = hyperparameter("cold_learning_rate", cold.learning_rate)
         self.max_kl = hyperparameter("max_kl", max_kl)
         self.damping = hyperparameter("damping", damping)
+        self._max_change = None if max_change is None else hyperparameter("max_change", max_change)
 
     def set_momentum(self, momentum: float) -> None:
         """A graph that was traced earlier keeps the old one."""
@@ -111,25 +118,62 @@ class Descent:
 
     def whiten_and_clip(self, fisher: Fisher, gradients: Vectors) -> tuple[Vectors, Tensor, Tensor]:
         """scale · Δ, vFv and scale."""
-        directions = fisher.multiply(gradients, power=-1)
-        products = [inner(g, d) for g, d in zip(gradients, directions, strict=True) if g is not None]
-        vFv, limit = self.learning_rate() ** 2 * sum(products), 2 * self.max_kl()
-        scale = self._xp.where(vFv > limit, self._xp.sqrt(limit / vFv), 1)
+        directions, curvature = self._directions(fisher, gradients)
+        vFv = self.learning_rate() ** 2 * curvature
+        scale = self._clip(vFv)
         return scale_all(directions, scale), vFv, scale
 
-    def propose(self, fisher: Fisher, gradients: Vectors) -> Proposal:
-        """The next step. Neither the variables nor the momentum change."""
+    def _directions(self, fisher: Fisher, gradients: Vectors) -> tuple[Vectors, Tensor]:
+        """Δ and ⟨Δ, F Δ⟩."""
+        xp, max_change, terms = self._xp, self._max_change, []
+        if max_change is None:
+            directions = fisher.multiply(gradients, power=-1)
+            return directions, sum(
+                inner(g, d) for g, d in zip(gradients, directions, strict=True) if g is not None
+            )
+
+        limit, rate = max_change(), self.learning_rate()
+
+        def shorten(layer: Layer, gradient: Tensor, direction: Tensor) -> Tensor:
+            allowed = limit * xp.cast(self._parameters.units.get(layer.pieces[0].variable, 1), limit.dtype)
+            change = rate * xp.sqrt(xp.mean(xp.square(direction)))
+            share = xp.where(change > allowed, allowed / change, 1)
+            terms.append(share**2 * inner(gradient, direction))
+            return share * direction
+
+        return fisher.multiply(self._dense(gradients), -1, shorten), sum(terms)
+
+    def _dense(self, vectors: Vectors) -> Vectors:
+        return [None if vector is None else self._xp.dense(vector) for vector in vectors]
+
+    def _clip(self, vFv: Tensor) -> Tensor:
+        limit = 2 * self.max_kl()
+        return self._xp.where(vFv > limit, self._xp.sqrt(limit / vFv), 1)
+
+    def propose(self, fisher: Fisher, gradients: Vectors, exact: ExactProducts | None = None) -> Proposal:
+        """The next step. Neither the variables nor the momentum change.
+
+        With `exact`, the quadratic model weighs Δ and m, and the rate is the share of its step to take.
+        """
         if all(gradient is None for gradient in gradients):
             raise InputError(
                 "No variable has a gradient. Compute the loss from the optimizer's variables, "
                 "with ops that have gradients."
             )
+        if self._cold.steps or exact:
+            gradients = self._dense(gradients)
+
+        def warm_step() -> Proposal:
+            return (
+                self._modelled_step(fisher, gradients, exact)
+                if exact
+                else self._natural_step(fisher, gradients)
+            )
+
         if not self._cold.steps:
-            return self._natural_step(fisher, gradients)
-        dense = [None if gradient is None else self._xp.dense(gradient) for gradient in gradients]
-        is_cold = self.iterations < self._cold.steps
+            return warm_step()
         return self._xp.cond(
-            is_cold, lambda: self._cold_step(dense), lambda: self._natural_step(fisher, dense)
+            self.iterations < self._cold.steps, lambda: self._cold_step(gradients), warm_step
         )
 
     def _natural_step(self, fisher: Fisher, gradients: Vectors) -> Proposal:
@@ -138,6 +182,18 @@ class Descent:
         # The cold start's velocity is in other units, so it is dropped at the changeover.
         kept = xp.where(xp.equal(self.iterations, self._cold.steps), xp.zeros_like(vFv), self._momentum)
         velocities = self._add_momentum(kept, scale_all(updates, 1 - self._momentum))
+        return Proposal(velocities, self.learning_rate(), vFv, scale)
+
+    def _modelled_step(self, fisher: Fisher, gradients: Vectors, exact: ExactProducts) -> Proposal:
+        """m ← scale · (α Δ + μ m)."""
+        directions = fisher.multiply(gradients, power=-1)
+        last = [
+            None if d is None else self._xp.read(m) for d, m in zip(directions, self.velocities, strict=True)
+        ]
+        alpha, mu, curvature = best_combination(gradients, directions, last, exact, self.damping())
+        vFv = self.learning_rate() ** 2 * curvature
+        scale = self._clip(vFv)
+        velocities = self._add_momentum(scale * mu, scale_all(directions, scale * alpha))
         return Proposal(velocities, self.learning_rate(), vFv, scale)
 
     def _cold_step(self, gradients: Vectors) -> Proposal:
