@@ -80,7 +80,7 @@ class Distribution(abc.ABC):
 
 
 class Categorical(Distribution):
-    """One of k classes, from logits or `probs` shaped [*batch, k]. Where `mask` is false, none is possible."""
+    """One of k classes, from logits or `probs` shaped [*batch, k]. A false `mask` rules a class out."""
 
     def __init__(self, logits: Any = None, *, probs: Any = None, mask: Any = None, **options: Any) -> None:
         super().__init__([_logits(logits, probs, "Softmax", tf.math.log)], **options)

@@ -65,7 +65,7 @@ class Curve(BaseCallback):
 
     def _on_step(self) -> bool:
         if self.num_timesteps >= self._due[len(self.points)]:
-            self.points.append(rounded([np.mean(returns)])[0] if (returns := self.returns()) else None)
+            self.points.append(rounded([float(np.mean(returns))])[0] if (returns := self.returns()) else None)
         return True
 
 
@@ -97,7 +97,7 @@ def carry_out(run: Run) -> Result:
         last_returns=curve.returns(),
         evaluation=rounded(returns(model, EVALUATION_EPISODES)),
         deterministic=True,
-        random_return=rounded([np.mean(returns(Uniform(model.action_space), RANDOM_EPISODES))])[0],
+        random_return=rounded([float(np.mean(returns(Uniform(model.action_space), RANDOM_EPISODES)))])[0],
         solved_at=getattr(registry.find(run.task), "reward_threshold", None),
         seconds=round(seconds, 1),
         cores=1,

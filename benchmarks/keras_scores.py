@@ -106,7 +106,16 @@ def compare(out: Path, name: str) -> str:
         return f"{np.mean(last):.4g} ± {np.std(last, ddof=1):.1g}"
 
     lowest = f"{theirs['loss'][best]:.4g} | {kfac['loss'].min():.4g}"
-    return f"| {name} | {rate:g} | {lowest} | {both('steps', ',.0f')} | {both('seconds', '.1f')} | {ends(runs[rate])} | {ends(ours)} |"
+    cells = (
+        name,
+        f"{rate:g}",
+        lowest,
+        both("steps", ",.0f"),
+        both("seconds", ".1f"),
+        ends(runs[rate]),
+        ends(ours),
+    )
+    return f"| {' | '.join(cells)} |"
 
 
 def vary(out: Path, label: str, names: Sequence[str]) -> str:
@@ -121,9 +130,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--models", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
     arguments = parser.parse_args()
-    print(
-        "| Model | Adam's rate | Lowest loss: Adam | KFAC | Steps to Adam's: Adam | KFAC | Seconds: Adam | KFAC | Last loss: Adam | KFAC |"
-    )
+    figures = ("Lowest loss", "Steps to Adam's", "Seconds", "Last loss")
+    print("| Model | Adam's rate |", *(f"{figure}: Adam | KFAC |" for figure in figures))
     for name in arguments.models:
         print(compare(arguments.out, name), flush=True)
     print(f"\n| Variant | {' | '.join(arguments.models)} |")

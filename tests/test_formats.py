@@ -13,6 +13,8 @@ from run_helpers import FORMAT_1, column
 
 from acktr import ACKTR
 from acktr.cli import main
+from acktr.curvature.capture import patterns
+from acktr.errors import CurvatureWarning
 from acktr.runs.snapshot import Snapshot
 
 pytestmark = [pytest.mark.usefixtures("elsewhere"), pytest.mark.filterwarnings("ignore:.*only its diagonal")]
@@ -81,3 +83,22 @@ def test_format_1_only_asks_its_folder_which_arguments_were_files():
         for member in source.namelist():
             target.writestr(member, json.dumps(header) if member == "agent.json" else source.read(member))
     assert Snapshot.read(Path("agent.zip")).files == ("2.txt",)
+
+
+def test_a_stored_layer_that_had_a_diagonal_block_resumes_with_its_kronecker_block(monkeypatch):
+    import keras
+
+    def network():
+        shapes = [
+            keras.layers.Reshape((1, 1, 4, 1)),
+            keras.layers.Conv3D(2, (1, 1, 2)),
+            keras.layers.Flatten(),
+        ]
+        return keras.Sequential(shapes)
+
+    with monkeypatch.context() as earlier, pytest.warns(CurvatureWarning, match="diagonal block"):
+        earlier.delitem(patterns._PATTERNS, "Conv3D")
+        ACKTR("CartPole-v1", network=network, num_envs=2, rollout_steps=8).learn(32).save("agent.zip")
+    agent = ACKTR.load("agent.zip", network=network).learn(16)
+    arrays = agent.state.snapshot(True).arrays
+    assert arrays["optimizer/actor/descent/iterations"] == 3 and arrays["optimizer/actor/fisher/updates"] == 1

@@ -1,5 +1,7 @@
 """`acktr.keras.KFAC`: its curvature against the loss's Hessian, and what users of `fit` expect."""
 
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -116,6 +118,17 @@ def test_a_saved_model_goes_on_as_if_it_had_not_stopped():
     np.testing.assert_array_equal(flat(loaded.weights), flat(model.weights))
 
 
+def test_a_stored_model_file_opens_whole():
+    path = Path(__file__).parent / "data/keras/model.keras"
+    model = keras.saving.load_model(path)
+    stored = dict(model.optimizer._holder.arrays())
+    model.optimizer.learning_rate = 0.0
+    model.train_on_batch(X, Y)
+    now = model.optimizer._holder.arrays()
+    assert now.keys() == stored.keys() and now["descent/iterations"] == 14
+    np.testing.assert_equal(*({k: v for k, v in each.items() if "fisher" in k} for each in (now, stored)))
+
+
 def test_callbacks_reach_the_rate_and_the_weights():
     model = compiled(network())
     plateau = keras.callbacks.ReduceLROnPlateau(factor=0.5, patience=1, min_delta=99)
@@ -212,7 +225,7 @@ def test_an_unknown_loss_is_named_by_the_user():
     def pinball(y, f):
         return tf.reduce_mean(tf.maximum(0.9 * (y - f), 0.1 * (f - y)), axis=-1)
 
-    with pytest.raises(InputError, match='distribution={"pinball": "gaussian"}'):
+    with pytest.raises(InputError, match=r'distribution={"pinball": "gaussian"}'):
         compiled(network(), pinball).fit(X, Y, **QUIET)
     model, noise = compiled(network(), pinball, {"distribution": {"pinball": "gaussian"}}), X[::-1, :1]
     model.fit(X, noise, epochs=20, **QUIET)

@@ -27,6 +27,7 @@ LAYERS = [
     ["config"],
     ["wrappers"],
     ["common"],
+    ["keras"],
     ["kfac", "torch"],
     ["curvature"],
     ["distributions"],
@@ -72,7 +73,7 @@ def top(module):
 @pytest.mark.parametrize("module", SOURCES)
 def test_imports_point_down(module):
     assert not [other for other in own_imports(module) if DEPTH[top(other)] < DEPTH[top(module)]]
-    if DEPTH[top(module)] >= DEPTH["kfac"]:
+    if DEPTH[top(module)] >= DEPTH["keras"]:
         assert not {"gymnasium", "envpool", "ale_py"} & libraries(module)
     if top(module) == "torch":
         assert not {"tensorflow", "keras"} & libraries(module)
@@ -113,7 +114,10 @@ def test_no_two_public_things_share_a_name():
                 for name in re.findall(r"\w+", " ".join(map(ast.unparse, targets))):
                     homes[name].append(module)
     shared = {name: places for name, places in homes.items() if len(set(places)) > 1 and name[0] != "_"}
-    assert shared == {"KfacOptimizer": ["compat.kfac", "kfac"]}  # OpenAI baselines' name for its own
+    assert shared == {
+        "KfacOptimizer": ["compat.kfac", "kfac"],  # OpenAI baselines' name for its own
+        "KFAC": ["keras.optimizer", "torch.optimizer"],  # as each framework has an Adam
+    }
 
 
 def test_the_api_page_has_every_public_name():

@@ -19,7 +19,6 @@ from kfac_helpers import (
 from acktr import KfacOptimizer
 from acktr.distributions import Categorical
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not support masking")  # it means its outputs' mask
 
 

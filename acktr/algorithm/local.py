@@ -17,6 +17,8 @@ from acktr.config.schedules import Stream, seeds
 from acktr.errors import InputError, TrainingError
 from acktr.runner import Rollout, Runner
 
+_CURVATURE = "/fisher/"  # in the names of its variables
+
 
 class LocalTrainer:
     """A `Trainer`. A team's rollouts together are those that one process would collect.
@@ -82,20 +84,24 @@ class LocalTrainer:
     def _learn(self, rollout: Rollout, plan: UpdatePlan) -> UpdateReport:
         try:
             if not self._is_built:
-                if not self._stored:  # as with a run's best policy, which is saved without its curvature
-                    plan = plan._replace(new_statistics=True)
                 self._learner.build(rollout)
-                self._restore()
+                if not self._restore():
+                    plan = plan._replace(new_statistics=True)
             return self._learner.update(rollout, plan)
         except tf.errors.OpError as error:
             raise TrainingError(f"The update failed in TensorFlow: {error.message.strip()}") from error
 
-    def _restore(self) -> None:
-        for name, variable in self._state().items() if self._stored else ():
-            if name not in self._stored or self._stored[name].shape != variable.shape:
-                raise InputError(f"The checkpoint's {name} does not fit the network. Use init_from instead.")
-            variable.assign(self._stored[name])
+    def _restore(self) -> bool:
+        """Returns whether there is curvature to go on with. A run's best policy is saved without."""
+        state, stored = self._state() if self._stored else {}, self._stored
+        unfit = [name for name, v in state.items() if name not in stored or stored[name].shape != v.shape]
+        for name in (name for name in unfit if _CURVATURE not in name):
+            raise InputError(f"The checkpoint's {name} does not fit the network. Use init_from instead.")
+        # A Keras layer that had a diagonal block when the run was stored may have a better one now.
+        for name in (name for name in state if not (unfit and _CURVATURE in name)):
+            state[name].assign(stored[name])
         self._is_built, self._stored = True, {}
+        return bool(state) and not unfit
 
     def _state(self) -> dict[str, Any]:
         return {f"optimizer/{name}": variable for name, variable in self._learner.state().items()}

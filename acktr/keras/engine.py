@@ -58,7 +58,7 @@ class Recipe:
     options: Mapping[str, Any]
 
 
-class Engine:
+class FitEngine:
     """It serves one `compile` of a model. For each batch, `observe` it and then run `train_step`."""
 
     def __init__(self, model: keras.Model, recipe: Recipe, rate: Callable[[], Any], batch: Any) -> None:
@@ -109,7 +109,7 @@ class Engine:
         return fits
 
     def observe(self, batch: Any) -> None:
-        """Brings the curvature up to date, if that is due. Early on it changes fast, and is due more often."""
+        """Brings the curvature up to date, if that is due. Early on it is due more often."""
         optimizer, steps = self.optimizer, int(self.optimizer.iterations.numpy())
         if self._has_regression and not steps:
             self._match_targets(batch)

@@ -15,7 +15,7 @@ import tensorflow as tf
 from acktr.distributions import Bernoulli, Categorical, Distribution, Gaussian
 from acktr.errors import InputError
 from acktr.kfac_utils import dims
-from acktr.runtime.replacing import replacing
+from acktr.runtime.substitutes import substituting
 
 FAMILIES = ("gaussian", "bernoulli", "categorical")
 Named = str | Mapping[str, str] | None  # a family for every unknown loss, or one for each by the loss's name
@@ -60,10 +60,10 @@ def run_model(model: keras.Model, batch: Any) -> tuple[tf.Tensor, list[Head]]:
         return values
 
     def watch(original: Callable[..., Any], loss: keras.losses.Loss, *arguments: Any, **options: Any) -> Any:
-        with replacing(loss, "call", functools.partial(note, loss)):
+        with substituting(loss, "call", functools.partial(note, loss)):
             return original(loss, *arguments, **options)
 
-    with replacing(keras.losses.Loss, "__call__", watch):
+    with substituting(keras.losses.Loss, "__call__", watch):
         total = total_loss(model, batch)
     weights = tf.gradients(total, [values for *_, values in calls]) if calls else []
     heads = [

@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from acktr.errors import InputError, RunWarning, require_range, suggestion
-from acktr.keras.engine import USUAL_RATE, Engine, Recipe
+from acktr.keras.engine import USUAL_RATE, FitEngine, Recipe
 from acktr.keras.losses import FAMILIES, Named
 from acktr.kfac import KfacOptimizer
 
@@ -130,7 +130,7 @@ class _Holder:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.is_in_step = recipe, False
-        self.engine: Engine | None = None
+        self.engine: FitEngine | None = None
         self._stored: Mapping[str, np.ndarray] = {}
 
     def arrays(self) -> Mapping[str, np.ndarray]:
@@ -159,7 +159,7 @@ class _Holder:
         def observed(batch: Any) -> Any:
             batch = keras.tree.map_structure(_as_tensor, batch)
             if not self.engine:
-                self.engine = Engine(model, self.recipe, rate, batch)
+                self.engine = FitEngine(model, self.recipe, rate, batch)
                 self.restore(self._stored)
                 self._stored = {}
             self.engine.observe(batch)
@@ -177,7 +177,7 @@ class _Holder:
 
         return train
 
-    def _require_engine(self) -> Engine:
+    def _require_engine(self) -> FitEngine:
         assert self.engine
         return self.engine
 

@@ -11,16 +11,16 @@ from acktr.curvature.capture.convolutions import Geometry
 from acktr.curvature.capture.tags import folding_time, tag_convolution
 from acktr.kfac_utils import dims
 from acktr.runtime.graphs import inlining
-from acktr.runtime.replacing import replacing
+from acktr.runtime.substitutes import substituting
 
 
 @contextlib.contextmanager
 def visible_layers() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if layers := sys.modules.get("keras.layers"):  # if it is not loaded, no layer is its own
-            stack.enter_context(replacing(sys.modules["keras.src.ops"], "conv", _grouped_convolution))
+            stack.enter_context(substituting(sys.modules["keras.src.ops"], "conv", _grouped_convolution))
             for owner in (layers.LSTM, layers.GRU, layers.RNN):
-                stack.enter_context(replacing(owner, "inner_loop", _recurrence))
+                stack.enter_context(substituting(owner, "inner_loop", _recurrence))
         yield
 
 
@@ -108,8 +108,8 @@ def _same_dropout_at(cell: Any, steps: tf.Tensor | int) -> Iterator[None]:
         return None if masks is None else tf.nest.map_structure(lambda m: tf.repeat(m, steps, axis=0), masks)
 
     with (
-        replacing(cell, "get_dropout_mask", repeated),
-        replacing(cell, "get_recurrent_dropout_mask", repeated),
+        substituting(cell, "get_dropout_mask", repeated),
+        substituting(cell, "get_recurrent_dropout_mask", repeated),
     ):
         yield
 

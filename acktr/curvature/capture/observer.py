@@ -106,7 +106,7 @@ class Observer:
             return fisher.statistics(backpropagate(passes, found.layers, self._variables.dtype)), trace.aux
 
     def observe(self, fisher: Fisher, batch: Arguments) -> tuple[Observation, Writes, Any]:
-        """Also returns `aux`, and what the loss would have written. If that is not finite, nor is the loss."""
+        """Also returns `aux` and what the loss would have written, which spoils the loss unless finite."""
         with self.state.preserved() as before:
             trace, dtype = self._trace(batch), self._variables.dtype
             writes = Writes(before, self.state.read())

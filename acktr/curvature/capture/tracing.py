@@ -46,7 +46,8 @@ class Tracer:
         if not self.autograph and any(map(_needs_xla, tf.compat.v1.get_default_graph().get_operations())):
             raise NotImplementedError("A convolution may have been inlined out of its XLA function.")
         is_whole = isinstance(result, tuple | list) and len(result) in (2, 3)
-        loss, predictions, aux = [*result, None][:3] if is_whole else (None, [], None)
+        items: list[Any] = [*result, None] if is_whole else [None, [], None]
+        loss, predictions, aux = items[:3]
         predictions = list(predictions) if isinstance(predictions, tuple | list) else [predictions]
         if not predictions or not all(isinstance(prediction, Distribution) for prediction in predictions):
             raise TypeError(

@@ -8,10 +8,10 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def replacing(owner: Any, name: str, substitute: Callable[..., Any]) -> Iterator[None]:
-    """Within it, calls of the method go to `substitute(original, *arguments)`, but not other threads' calls."""
+def substituting(owner: Any, name: str, substitute: Callable[..., Any]) -> Iterator[None]:
+    """Within it, this thread's calls of the method go to `substitute(original, *arguments)`."""
     original, is_own = getattr(owner, name), name in vars(owner)
-    is_active = ContextVar("acktr_replacing", default=False)
+    is_active = ContextVar("acktr_substituting", default=False)
 
     @functools.wraps(original)
     def method(*arguments: Any, **options: Any) -> Any:
