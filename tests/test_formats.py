@@ -88,13 +88,9 @@ def test_format_1_only_asks_its_folder_which_arguments_were_files():
 def test_a_stored_layer_that_had_a_diagonal_block_resumes_with_its_kronecker_block(monkeypatch):
     import keras
 
-    def network():
-        shapes = [
-            keras.layers.Reshape((1, 1, 4, 1)),
-            keras.layers.Conv3D(2, (1, 1, 2)),
-            keras.layers.Flatten(),
-        ]
-        return keras.Sequential(shapes)
+    def network(x):
+        volumes = keras.layers.Reshape((1, 1, 4, 1))(x)
+        return keras.layers.Flatten()(keras.layers.Conv3D(2, (1, 1, 2))(volumes))
 
     with monkeypatch.context() as earlier, pytest.warns(CurvatureWarning, match="diagonal block"):
         earlier.delitem(patterns._PATTERNS, "Conv3D")
