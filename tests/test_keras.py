@@ -96,6 +96,12 @@ def test_a_regression_is_learned_alike_in_any_units():
     assert errors[1:] == pytest.approx([errors[0]] * 2, rel=0.05)
 
 
+def test_large_targets_are_learned_from_single_examples():
+    model, y = compiled(network()), 1e4 + 100 * X[:, :1]
+    model.fit(X, y, batch_size=1, epochs=2, verbose=0, shuffle=False)
+    assert model.evaluate(X, y, verbose=0) < 0.05 * y.var()
+
+
 def test_a_trained_model_is_not_rescaled():
     model = keras.Sequential([keras.Input([3]), layers.Dense(1)])
     model.set_weights(weights := [np.array([[5.0], [0], [0]]), np.array([7.0])])
@@ -225,7 +231,7 @@ def test_an_unknown_loss_is_named_by_the_user():
     def pinball(y, f):
         return tf.reduce_mean(tf.maximum(0.9 * (y - f), 0.1 * (f - y)), axis=-1)
 
-    with pytest.raises(InputError, match=r'distribution={"pinball": "gaussian"}'):
+    with pytest.raises(InputError, match=r'distribution={"pinball": .*"gaussian" for real'):
         compiled(network(), pinball).fit(X, Y, **QUIET)
     model, noise = compiled(network(), pinball, {"distribution": {"pinball": "gaussian"}}), X[::-1, :1]
     model.fit(X, noise, epochs=20, **QUIET)
@@ -249,6 +255,7 @@ def test_a_bad_batch_is_skipped_and_bad_data_stops_the_fit():
         (lambda model: KFAC(0.01), "needs the Keras model first"),
         (lambda model: KFAC(model, dampng=1), "no argument dampng.*damping"),
         (lambda model: KFAC(model, distribution="normal"), "Choose from: gaussian"),
+        (lambda model: KFAC(model, clipnorm=1), "clipnorm would only stall"),
         (lambda model: KFAC(model, averaging=-1), "averaging must be"),
         (lambda model: KFAC(model).apply(model.weights, model.weights), "only within fit"),
         (

@@ -138,7 +138,7 @@ def _family(loss: keras.losses.Loss, named: Named) -> str:
     if family is None:
         raise InputError(
             f"KFAC does not know what the loss {loss.name} predicts. Name it, as in "
-            f'KFAC(model, distribution={{"{loss.name}": "gaussian"}}). Choose "gaussian" for real numbers, '
+            f'KFAC(model, distribution={{"{loss.name}": ...}}). Choose "gaussian" for real numbers, '
             '"bernoulli" for yes-or-no outputs, or "categorical" for one class of several.'
         )
     return family

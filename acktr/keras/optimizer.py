@@ -80,6 +80,8 @@ class KFAC(keras.optimizers.Optimizer):
         require_range("max_kl", max_kl, above=0)
         require_range("averaging", averaging, 0, 1)
         require_range("statistics_every", statistics_every, 1)
+        for name in filter(options.get, ("clipnorm", "global_clipnorm", "clipvalue")):
+            raise InputError(f"KFAC limits its own steps, and {name} would only stall them. Leave it out.")
         keras_options = {name: options.pop(name) for name in options.keys() & _KERAS_OPTIONS}
         super().__init__(learning_rate=learning_rate, **keras_options)
         self._holder = _Holder(Recipe(max_kl, averaging, statistics_every, distribution, options))

@@ -17,6 +17,7 @@ _LINEAR = frozenset(
     {"MatMul", "BatchMatMulV2", "Conv2D", "Conv3D", "Conv2DBackpropInput", "Conv3DBackpropInputV2"}
 )
 _TRAINED = 0.9  # a model whose squared error is below this share of the targets' variance is left alone
+_ROUNDING = 1e-6
 _SPREAD = 0.1  # of the new outputs, as a share of the targets'
 
 
@@ -39,21 +40,22 @@ def match_targets(head: Head, variables: Sequence[tf.Variable]) -> dict[int, tf.
     def deviation(values: tf.Tensor) -> tf.Tensor:
         return tf.sqrt(tf.reduce_mean(mean(tf.square(values - mean(values)))))
 
-    def or_one(value: tf.Tensor) -> tf.Tensor:  # a batch of one has no deviation
-        return tf.where(tf.math.is_finite(value) & (value > 0), value, 1)
-
-    gain = or_one(_SPREAD * deviation(y) / deviation(f))
+    # Equal targets, as in a batch of one, have no deviation. Their error is then all that tells their scale.
+    error = tf.sqrt(tf.reduce_mean(mean(tf.square(y - f))))
+    unit = tf.where(deviation(y) > _ROUNDING * tf.reduce_max(tf.abs(mean(y))), deviation(y), error)
+    gain = _positive_or_one(_SPREAD * deviation(y) / deviation(f))
     shift = mean(y) - gain * mean(f)  # for each output
 
     def rescale() -> None:
         kernel.assign(kernel * tf.cast(gain, kernel.dtype))
         bias.assign(bias * tf.cast(gain, bias.dtype) + tf.cast(tf.reshape(shift, bias.shape), bias.dtype))
 
-    is_untrained = (tf.reduce_mean(mean(tf.square(y - f))) > _TRAINED * deviation(y) ** 2) & (
-        deviation(y) > 0
-    )
-    tf.cond(is_untrained & tf.math.is_finite(tf.reduce_sum(shift)), rescale, lambda: None)
-    return dict.fromkeys(layer, or_one(deviation(y)))
+    tf.cond((error**2 > _TRAINED * unit**2) & tf.math.is_finite(tf.reduce_sum(shift)), rescale, lambda: None)
+    return dict.fromkeys(layer, _positive_or_one(unit))
+
+
+def _positive_or_one(value: tf.Tensor) -> tf.Tensor:
+    return tf.where(tf.math.is_finite(value) & (value > 0), value, 1)
 
 
 def _last_layer(outputs: tf.Tensor, variables: Sequence[tf.Variable]) -> tuple[int, ...]:

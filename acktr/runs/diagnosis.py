@@ -120,9 +120,10 @@ class _Examination:
         if self.success is not None and self.success < 0.05 and len(self.progress.episodes) >= 50:
             yield Finding(
                 "no_success",
-                f"Only {self.success:.0%} of the last {len(self.progress.episodes)} episodes were a success.",
-                "Check that a success earns more than standing still or ending early. If it does, try more "
-                f"steps, easier episodes at first, or {self._more_noise()}.",
+                f"{self.success:.0%} of the last {len(self.progress.episodes)} episodes were a success.",
+                "Check that a success earns more than anything else, such as standing still or ending early. "
+                "If it does, also reward progress towards it, or try more steps, easier episodes at first, "
+                f"or {self._more_noise()}.",
             )
 
     def _entropy_collapsed(self) -> Iterator[Finding]:
