@@ -12,6 +12,7 @@ import acktr
 from acktr import ACKTR
 from acktr.acting.evaluation import confidence_interval
 from acktr.common import mujoco
+from acktr.config.schedules import least_kl_share
 from acktr.errors import InputError, RunWarning
 
 
@@ -25,7 +26,8 @@ def test_cartpole_is_learned_within_the_trust_region(cartpole):
     agent, run = cartpole
     assert np.mean(agent.evaluate(10)) >= 475
     assert np.mean(column(run, "kl") <= 1.5 * column(run, "max_kl")) >= 0.95
-    assert np.median(column(run, "kl") / column(run, "max_kl")) > 0.8
+    shares = column(run, "kl") / column(run, "max_kl")  # the first batch gets all, and a calm one the least
+    assert shares[0] > 0.8 and np.median(shares) > 0.8 * least_kl_share(agent.settings)
 
 
 def test_every_phase_is_timed(cartpole):

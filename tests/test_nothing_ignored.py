@@ -15,7 +15,7 @@ from acktr.bench.suites import SUITES
 from acktr.cli import main
 from acktr.common.task import Task
 from acktr.config.files import read_config
-from acktr.config.presets import PRESETS, resolve_preset
+from acktr.config.presets import resolve_preset
 from acktr.config.relevance import idle_settings
 from acktr.config.settings import FIELDS, Settings
 from acktr.errors import InputError
@@ -38,8 +38,8 @@ def settings_of(monkeypatch):
 
 
 def test_a_long_config_file_keeps_its_preset(settings_of):
-    own = set(PRESETS["continuous"]) | {"critic_hidden_sizes"}
-    repeated = {k: v for k, v in dataclasses.asdict(Settings()).items() if k not in own}
+    left_out, recipe = {"max_kl", "gae_lambda", "critic_hidden_sizes"}, resolve_preset("continuous", {})
+    repeated = {k: v for k, v in dataclasses.asdict(recipe).items() if k not in left_out}
     Path("long.toml").write_text(tomli_w.dumps(repeated))
     assert len(repeated) > len(FIELDS) * 0.8
     assert settings_of("Pendulum-v1 --config long.toml") == resolve_preset("continuous", {})

@@ -240,7 +240,7 @@ def test_ordinary_mistakes_are_named():
         KfacOptimizer(loss_fn, variables).damping = lambda step: 0.1
     with pytest.raises(InputError, match="No variable has a gradient"):
         KfacOptimizer(lambda x: (0.0, loss_fn(x)[1]), variables).step(X)
-    with pytest.raises(InputError, match=r"one class number per choice, in the shape \[6\], not \[6, 3\]"):
-        Categorical(X).log_prob(tf.one_hot([0] * 6, 3))
+    with pytest.raises(InputError, match=r"one class number per choice, in the shape \[6\], not \[6, 2\]"):
+        Categorical(X).log_prob(tf.one_hot([0] * 6, 2))
     with pytest.raises(InputError, match="need 2 logits, not 3"):
         MultiCategorical(X, [1, 1])

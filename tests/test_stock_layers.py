@@ -133,6 +133,13 @@ def test_masked_steps_add_nothing_to_the_factors_of_sequences_of_any_length():
     np.testing.assert_allclose(approximation(optimizer, layer.weights), short, atol=1e-6)
 
 
+def test_a_recurrent_layer_in_mixed_precision_has_its_blocks():
+    layer, x = layers.LSTM(2, dtype="mixed_bfloat16"), normal(3, 2, 2)
+    layer(x)
+    optimizer = KfacOptimizer(regression(layer), layer.weights)
+    assert not optimizer.step(x).skipped and set(blocks_of(optimizer).values()) == {("dense", "kronecker")}
+
+
 def test_keras_is_as_it_was_after_tracing():
     owners = (layers.LSTM, layers.GRU, layers.RNN, keras.src.ops)
     layer, x, before = layers.GRU(2), normal(3, 2, 2), [dict(vars(owner)) for owner in owners]

@@ -12,7 +12,7 @@ from acktr.common.observations import SMALLEST_IMAGE
 from acktr.common.task import EnvLike, Task
 from acktr.config.presets import PRESETS, default_preset, resolve_preset
 from acktr.config.relevance import idle_settings
-from acktr.config.settings import ABOUT, ARCHITECTURE, NETWORKS, UNNAMED_NETWORK, Settings
+from acktr.config.settings import ARCHITECTURE, FIELDS, NETWORKS, UNNAMED_NETWORK, Settings
 from acktr.config.values import arguments_in, checked_settings
 from acktr.errors import InputError
 
@@ -72,9 +72,7 @@ def idle_choices(
     defaults = resolve_preset(preset_for(task, preset), {"network": settings.network})
     idle = idle_settings(task, settings, has_weights)
     # It does no harm to repeat a default, or to turn off what is off anyway.
-    is_off = {
-        name for name, value in chosen.items() if value is False or (value == 0 and ABOUT[name].zero_means)
-    }
+    is_off = {name for name, value in chosen.items() if value is False or value == 0 == FIELDS[name].default}
     return {
         name: f"{name} would have no effect here: it needs {idle[name]}. Leave it out."
         for name, value in chosen.items()
