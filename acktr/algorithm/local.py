@@ -95,11 +95,12 @@ class LocalTrainer:
         """Returns whether there is curvature to go on with. A run's best policy is saved without."""
         state, stored = self._state() if self._stored else {}, self._stored
         unfit = [name for name, v in state.items() if name not in stored or stored[name].shape != v.shape]
-        for name in (name for name in unfit if _CURVATURE not in name):
+        if name := next((name for name in unfit if _CURVATURE not in name), None):
             raise InputError(f"The checkpoint's {name} does not fit the network. Use init_from instead.")
         # A Keras layer that had a diagonal block when the run was stored may have a better one now.
-        for name in (name for name in state if not (unfit and _CURVATURE in name)):
-            state[name].assign(stored[name])
+        for name, variable in state.items():
+            if not (unfit and _CURVATURE in name):
+                variable.assign(stored[name])
         self._is_built, self._stored = True, {}
         return bool(state) and not unfit
 

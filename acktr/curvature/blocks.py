@@ -217,10 +217,8 @@ class CorrectedKronecker(Kronecker):
 
     def spectrum(self, rows: Tensor | None = None) -> Tensor:
         """The measured eigenvalues, with as much damping as the product would have had."""
-        xp, product = (
-            arrays.of(self.options.dtype),
-            _outer_product([f.eigenvalues() for f in self.factors], None),
-        )
+        xp = arrays.of(self.options.dtype)
+        product = _outer_product([factor.eigenvalues() for factor in self.factors], None)
         measured = xp.where(self.eigenvalues.weight > 0, self.eigenvalues.value(), product)
         return measured + xp.maximum(super().spectrum() - product, self.options.damping())
 

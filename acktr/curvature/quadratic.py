@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from acktr import arrays
 from acktr.arrays import Tensor
-from acktr.kfac_utils import Vectors
+from acktr.kfac_utils import Vectors, inner
 
 # The products ⟨u, F v⟩ among some directions, as a matrix.
 ExactProducts = Callable[[Sequence[Vectors]], Sequence[Sequence[Tensor]]]
@@ -25,7 +25,7 @@ def best_combination(
     xp, directions = arrays.of(damping), (new, last)
 
     def dot(left: Vectors, right: Vectors) -> Tensor:
-        return sum(xp.sum(u * v) for u, v in zip(left, right, strict=True) if u is not None and v is not None)
+        return sum(inner(u, v) for u, v in zip(left, right, strict=True) if u is not None and v is not None)
 
     exact = products(directions)
     a, b, c = (exact[i][j] + damping * dot(directions[i], directions[j]) for i, j in ((0, 0), (0, 1), (1, 1)))

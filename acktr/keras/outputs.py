@@ -37,14 +37,15 @@ def match_targets(head: Head, variables: Sequence[tf.Variable]) -> dict[int, tf.
     def mean(values: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(w * values, axis=0) / tf.reduce_sum(w, axis=0)
 
-    def deviation(values: tf.Tensor) -> tf.Tensor:
-        return tf.sqrt(tf.reduce_mean(mean(tf.square(values - mean(values)))))
+    def root_mean_square(values: tf.Tensor) -> tf.Tensor:
+        return tf.sqrt(tf.reduce_mean(mean(tf.square(values))))
 
+    centre = mean(y)
     # Equal targets, as in a batch of one, have no deviation. Their error is then all that tells their scale.
-    error = tf.sqrt(tf.reduce_mean(mean(tf.square(y - f))))
-    unit = tf.where(deviation(y) > _ROUNDING * tf.reduce_max(tf.abs(mean(y))), deviation(y), error)
-    gain = _positive_or_one(_SPREAD * deviation(y) / deviation(f))
-    shift = mean(y) - gain * mean(f)  # for each output
+    spread, error = root_mean_square(y - centre), root_mean_square(y - f)
+    unit = tf.where(spread > _ROUNDING * tf.reduce_max(tf.abs(centre)), spread, error)
+    gain = _positive_or_one(_SPREAD * spread / root_mean_square(f - mean(f)))
+    shift = centre - gain * mean(f)  # for each output
 
     def rescale() -> None:
         kernel.assign(kernel * tf.cast(gain, kernel.dtype))
