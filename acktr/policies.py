@@ -17,9 +17,11 @@ from acktr.common.actions import Actions
 from acktr.common.ages import AgeModel
 from acktr.common.observations import Observations
 from acktr.common.rewards import RewardUnits
+from acktr.common.value_range import ValueRange
 from acktr.config.settings import Settings
 from acktr.distributions import DiagGaussian, MultiCategorical
 from acktr.nets import context
+from acktr.nets.action_values import BINS, ActionValue
 from acktr.nets.behaviour import Behaviour, Pass
 from acktr.nets.keras_trunk import TrunkFunction
 from acktr.nets.layers import TENSORFLOW, Activations, Affine, Ops, numpy_ops
@@ -53,6 +55,9 @@ class ActorCritic:
         self.reward_units = RewardUnits()
         if weights.has("returns/count"):  # another library's file has none
             weights.restore("returns", self.reward_units)
+        self.value_range, self._has_replay = ValueRange(), settings.replay
+        if settings.replay:
+            weights.restore("value_range", self.value_range)
         self.ages = AgeModel()
         self.ages.products = weights.stored(_AGES)
 
@@ -60,7 +65,9 @@ class ActorCritic:
             Trunk, weights, observations.parts, settings, function, self.preprocessor.centred
         )
         self.networks: Networks
-        if settings.paper_inputs:
+        if settings.replay:
+            self.networks = ReplayNetworks(weights, observations, actions, settings)
+        elif settings.paper_inputs:
             self.networks = PaperNetworks(make_trunk, weights, actions, settings, observations)
         elif settings.shared_trunk:
             self.networks = SharedTrunk(make_trunk, weights, actions, settings)
@@ -148,8 +155,11 @@ class ActorCritic:
             variable.assign(value)
 
     def _normalizers(self) -> dict[str, Normalizer]:
-        named = {f"normalizer/{name}": moments for name, moments in self.preprocessor.moments.items()}
-        return {**named, "returns": self.reward_units}
+        named: dict[str, Normalizer] = {
+            f"normalizer/{name}": moments for name, moments in self.preprocessor.moments.items()
+        }
+        named["returns"] = self.reward_units
+        return named | {"value_range": self.value_range} if self._has_replay else named
 
 
 class Networks(abc.ABC):
@@ -160,6 +170,7 @@ class Networks(abc.ABC):
     """
 
     state_size: int
+    value_size, value_gain = 1, 1.0  # of the value's head
 
     def __init__(
         self, actor: Trunk, critic: Trunk, weights: Weights, actions: Actions, settings: Settings
@@ -168,7 +179,9 @@ class Networks(abc.ABC):
         own, critics = weights.of(Owner.ACTOR), weights.of(Owner.CRITIC)
         shape = (actor.size, actions.size)
         self.policy_head = Affine(own, "policy", shape, gain=settings.policy_gain, role=Role.HEAD)
-        self.value_head = Affine(critics, "value", (critic.size, 1), gain=1, role=Role.HEAD)
+        self.value_head = Affine(
+            critics, "value", (critic.size, self.value_size), gain=self.value_gain, role=Role.HEAD
+        )
         self.log_std = None
         if not actions.classes:
             first = np.full(actions.size, settings.initial_log_std)
@@ -247,6 +260,38 @@ class SharedTrunk(Networks):
             activations: Activations = {}
             features, memory = trunk(inputs, state, activations)
             return Pass(policy(features), value(features)[:, 0] if critic else None, memory, [], activations)
+
+        return step
+
+
+class ReplayNetworks(Networks):
+    """An actor, and two critics of actions. A state's value is their mean for the mean action."""
+
+    state_size, value_size, value_gain = 0, BINS, 0.01
+
+    def __init__(
+        self, weights: Weights, observations: Observations, actions: Actions, settings: Settings
+    ) -> None:
+        make_trunk = functools.partial(Trunk, weights, observations.parts, settings, None, {})
+        super().__init__(
+            make_trunk(Owner.ACTOR), make_trunk(Owner.CRITIC, actions.size), weights, actions, settings
+        )
+        twin = make_trunk(Owner.CRITIC, actions.size, "twin")
+        head = Affine(
+            weights.of(Owner.CRITIC), "twin/value", (twin.size, BINS), gain=self.value_gain, role=Role.HEAD
+        )
+        self.critics = ActionValue(self.critic_trunk, self.value_head), ActionValue(twin, head)
+
+    def stepper(self, ops: Ops) -> Callable[..., Pass]:
+        trunk, policy = self.actor_trunk.stepper(ops), self.policy_head.dense(ops)
+        first, second = (critic.mean(ops) for critic in self.critics)
+
+        def step(inputs: Inputs, state: Any, critic: bool = True) -> Pass:
+            outputs, values = policy(trunk(inputs, None, {})[0]), None
+            if critic:
+                actions = ops.clip(outputs, -1, 1)
+                values = (first(inputs, actions) + second(inputs, actions)) / 2
+            return Pass(outputs, values, state, [], {})
 
         return step
 

@@ -56,6 +56,7 @@ class Rollout(NamedTuple):
     episodes: list[Episode]  # those that ended
 
     # Where steps led that have no next row: the E last steps, and then those that were cut.
+    final_observations: np.ndarray
     final_inputs: list[Any]
     final_states: np.ndarray
 
@@ -153,6 +154,7 @@ class Runner:
             cut=cut.ravel(),
             valid=~idle.ravel(),
             episodes=self._episodes(moves),
+            final_observations=final_observations,
             final_inputs=policy.preprocessor.prepare(final_observations),
             final_states=final_states,
             saturated=self._saturation(outputs),

@@ -78,6 +78,7 @@ def plan_update(settings: Settings, progress: Progress, continuous_actions: int)
         late_outcome=late_outcome,
         exploring=exploring(settings, progress.steps),
         least_kl_share=least_kl_share(settings),
+        budget=settings.steps,
     )
 
 

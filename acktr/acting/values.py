@@ -19,7 +19,9 @@ def in_reward_units(
 ) -> np.ndarray:
     """Undoes `normalize_rewards` and `reward_scale`."""
     values, units = values.astype(float), policy.reward_units
-    if settings.normalize_rewards:
+    if settings.replay:
+        values = policy.value_range.values(values)
+    elif settings.normalize_rewards:
         # Without a signal all rewards have been the same, and the critic has learned only what it has seen.
         values = (units.scale * values if units.has_signal else 0) + _taken_out(inputs, policy, gamma)
     return values / settings.reward_scale

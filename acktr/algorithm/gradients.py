@@ -12,7 +12,8 @@ from acktr.nets.layers import Activations
 
 _CHUNK = 160  # transitions in each backward pass
 
-Loss = Callable[[Transitions], Objective]
+Batch = Any  # nested tensors; `Transitions`, if the gradient is taken in chunks
+Loss = Callable[[Batch], Objective]
 
 
 class Gradient(NamedTuple):
@@ -20,7 +21,7 @@ class Gradient(NamedTuple):
     logged: dict[str, tf.Tensor]  # the objective's
 
 
-def whole_gradient(loss: Loss, variables: Sequence[Any], batch: Transitions) -> Gradient:
+def whole_gradient(loss: Loss, variables: Sequence[Any], batch: Batch) -> Gradient:
     with tf.GradientTape() as tape:
         objective = loss(batch)
     gradients = tape.gradient(objective.loss, variables, unconnected_gradients="zero")

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from acktr.algorithm.buffer import ReplayBuffer
 from acktr.common.episodes import Episode
 from acktr.common.steering import Request
 from acktr.runner import Rollout
 
+BUFFER_ARRAYS = "optimizer/buffer/"  # how their names begin in a checkpoint
 Interruptible = Callable[[], contextlib.AbstractContextManager[None]]  # where a signal may end the run
 
 
@@ -28,6 +30,7 @@ class UpdatePlan(NamedTuple):
     late_outcome: bool = False  # whether the rewards come mostly at the ends of long episodes
     exploring: float = 0.0  # the share of `curiosity` and `barrier_coef` that is in force
     least_kl_share: float = 0.0  # of `max_kl`, for the calmest batch
+    budget: int = 1  # the step at which the schedules run out
 
 
 class Skip(enum.IntEnum):
@@ -127,6 +130,10 @@ class UpdateReport(NamedTuple):
 
 class Learner(Protocol):
     """A learning method: it improves the policy that it was made with, one rollout at a time."""
+
+    @property
+    def buffer(self) -> ReplayBuffer | None:
+        """A checkpoint keeps it too."""
 
     def build(self, rollout: Rollout) -> None:
         """Creates its state, for rollouts like this one. It is called once, before the first update."""

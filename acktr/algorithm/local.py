@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from acktr.algorithm.interface import Interruptible, Learner, UpdatePlan, UpdateReport
+from acktr.algorithm.interface import BUFFER_ARRAYS, Interruptible, Learner, UpdatePlan, UpdateReport
 from acktr.algorithm.on_policy import OnPolicyLearner
+from acktr.algorithm.replay import ReplayLearner
 from acktr.algorithm.setup import Setup
 from acktr.common.randomness import GlobalRandomness
 from acktr.common.steering import Request
@@ -32,7 +33,7 @@ class LocalTrainer:
         self._runner: Runner | None = None
         self._is_built = False
         with tf.device(setup.policy.device):
-            self._learner: Learner = OnPolicyLearner(setup)
+            self._learner: Learner = ReplayLearner(setup) if setup.settings.replay else OnPolicyLearner(setup)
 
     def start(self, backend: str, steps: int) -> str:
         setup, settings, task = self._setup, self._setup.settings, self._task
@@ -63,7 +64,10 @@ class LocalTrainer:
     def arrays(self) -> Mapping[str, np.ndarray]:
         if not self._is_built:
             return self._stored
-        return {name: variable.numpy() for name, variable in self._state().items()}
+        arrays = {name: variable.numpy() for name, variable in self._state().items()}
+        if (buffer := self._learner.buffer) is not None:
+            arrays |= {BUFFER_ARRAYS + name: array for name, array in buffer.arrays().items()}
+        return arrays
 
     def close(self) -> None:
         if self._runner:
@@ -101,6 +105,13 @@ class LocalTrainer:
         for name, variable in state.items():
             if not (unfit and _CURVATURE in name):
                 variable.assign(stored[name])
+        kept = {
+            name.removeprefix(BUFFER_ARRAYS): a
+            for name, a in stored.items()
+            if name.startswith(BUFFER_ARRAYS)
+        }
+        if kept and (buffer := self._learner.buffer) is not None:
+            buffer.restore(kept)
         self._is_built, self._stored = True, {}
         return bool(state) and not unfit
 

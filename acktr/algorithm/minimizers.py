@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from acktr.algorithm.gradients import Gradient, Loss, chunked_gradient, whole_gradient
+from acktr.algorithm.gradients import Batch, Gradient, Loss, chunked_gradient, whole_gradient
 from acktr.algorithm.interface import Skip
 from acktr.algorithm.setup import Setup
-from acktr.algorithm.transitions import Transitions
 from acktr.config.schedules import Stream, seeds
 from acktr.config.settings import NETWORKS
 from acktr.config.step_settings import StepSettings
@@ -43,7 +42,7 @@ class Minimizer(abc.ABC):
     def __init__(self, loss: Loss, variables: Sequence[Any], in_chunks: bool) -> None:
         self._loss, self.variables, self._in_chunks = loss, list(variables), in_chunks
 
-    def gradient(self, batch: Transitions, by_step: Sequence[Activations] = ()) -> Gradient:
+    def gradient(self, batch: Batch, by_step: Sequence[Activations] = ()) -> Gradient:
         """`by_step` is what acting has computed at the present weights."""
         if self._in_chunks:
             return chunked_gradient(self._loss, self.variables, batch, by_step)
@@ -51,7 +50,7 @@ class Minimizer(abc.ABC):
 
     @abc.abstractmethod
     def descend(
-        self, batch: Transitions, gradients: Sequence[tf.Tensor], max_kl: Any = None, rate: Any = None
+        self, batch: Batch, gradients: Sequence[tf.Tensor], max_kl: Any = None, rate: Any = None
     ) -> StepReport:
         """Takes one step. Without a KL bound and a learning rate, it keeps those that it was made with."""
 
@@ -59,10 +58,10 @@ class Minimizer(abc.ABC):
     def state(self) -> dict[str, tf.Variable]:
         """The optimizer's variables, by their names in a checkpoint."""
 
-    def build(self, batch: Transitions) -> None:  # noqa: B027
+    def build(self, batch: Batch) -> None:  # noqa: B027
         """Creates any state that depends on the batch."""
 
-    def update_statistics(self, batch: Transitions) -> None:  # noqa: B027
+    def update_statistics(self, batch: Batch) -> None:  # noqa: B027
         """Adds the batch to any estimate of the curvature."""
 
     def queue_seconds(self) -> dict[str, float]:
@@ -84,6 +83,7 @@ def make_minimizer(
     if settings.curvature == "series":
         blocks = [*blocks, *((k.variable, "series_long") for k in kernels if k.role is Role.RECURRENT)]
     transitions_per_row = settings.rollout_steps if policy.recurrent else 1
+    spacing = settings.stats_interval if settings.replay else 1  # its rare statistics leave time for more
     optimizer = KfacOptimizer(
         lambda batch: loss(batch)[:2],
         variables,
@@ -108,7 +108,7 @@ def make_minimizer(
         estimation_mode=step.estimation_mode,
         stats_decay=step.stats_decay,
         subsample=math.ceil(settings.subsample * team.share / transitions_per_row) or None,
-        decompose_every=lambda size: max(settings.decompose_every, schedule_for(size).period),
+        decompose_every=lambda size: max(settings.decompose_every, schedule_for(size).period // spacing),
         decomposition_lag=None if settings.background_decomposition else 0,
         seed=int(seeds(settings, Stream.CURVATURE).generate_state(1)[0]) + team.rank,
         check=settings.network not in NETWORKS,  # the tests check ours
@@ -129,14 +129,14 @@ class Natural(Minimizer):
         super().__init__(loss, variables, in_chunks)
         self.optimizer = optimizer
 
-    def build(self, batch: Transitions) -> None:
+    def build(self, batch: Batch) -> None:
         self.optimizer.build(batch)
 
-    def update_statistics(self, batch: Transitions) -> None:
+    def update_statistics(self, batch: Batch) -> None:
         self.optimizer.update_statistics(batch)
 
     def descend(
-        self, batch: Transitions, gradients: Sequence[tf.Tensor], max_kl: Any = None, rate: Any = None
+        self, batch: Batch, gradients: Sequence[tf.Tensor], max_kl: Any = None, rate: Any = None
     ) -> StepReport:
         optimizer = self.optimizer
         if rate is not None:
@@ -173,7 +173,7 @@ class FirstOrder(Minimizer):
         self._squares = [tf.Variable(first_square(value)) for value in self._values]
 
     def descend(
-        self, batch: Transitions, gradients: Sequence[tf.Tensor], max_kl: Any = None, rate: Any = None
+        self, batch: Batch, gradients: Sequence[tf.Tensor], max_kl: Any = None, rate: Any = None
     ) -> StepReport:
         clipped, norm = tf.clip_by_global_norm(gradients, self._max_norm)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from acktr.algorithm.actors import PolicyGradientActor
 from acktr.algorithm.advantages import estimate_advantages, standardize
+from acktr.algorithm.buffer import ReplayBuffer
 from acktr.algorithm.critics import Critic, JointCritic, ValueCritic
 from acktr.algorithm.curiosity import Curiosity
 from acktr.algorithm.interface import UpdatePlan, UpdateReport
@@ -18,6 +19,8 @@ from acktr.runner import Rollout
 
 class OnPolicyLearner:
     """A `Learner` that uses each rollout once."""
+
+    buffer: ReplayBuffer | None = None
 
     def __init__(self, setup: Setup) -> None:
         self.settings, self.team = setup.settings, setup.team

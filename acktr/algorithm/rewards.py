@@ -4,7 +4,12 @@ import numpy as np
 
 from acktr.algorithm.setup import Setup
 from acktr.common.rewards import RewardNormalizer
+from acktr.config.settings import Settings
 from acktr.runner import Rollout
+
+
+def shaped_rewards(settings: Settings, rewards: np.ndarray) -> np.ndarray:
+    return settings.reward_scale * (np.sign(rewards) if settings.clip_rewards else rewards)
 
 
 class RewardScaler:
@@ -17,8 +22,7 @@ class RewardScaler:
     def __call__(self, rollout: Rollout, gamma: float) -> tuple[np.ndarray, np.ndarray]:
         """The rewards in the critic's units, and before that, without any offset that means nothing."""
         settings = self._settings
-        signal = np.sign(rollout.rewards) if settings.clip_rewards else rollout.rewards
-        rewards = settings.reward_scale * signal
+        rewards = shaped_rewards(settings, rollout.rewards)
         if not settings.normalize_rewards:
             return rewards, rewards
         self._normalize.forget(rollout.starts[: rollout.environments])  # these may have been restarted since

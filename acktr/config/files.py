@@ -9,7 +9,7 @@ from acktr.config.settings import FIELDS
 from acktr.config.values import checked_settings, convert
 from acktr.errors import InputError
 
-FORMAT_VERSION, FORMAT_KEY = 3, "acktr_format"  # of a run's checkpoints and its config.toml
+FORMAT_VERSION, FORMAT_KEY = 4, "acktr_format"  # of a run's checkpoints and its config.toml
 MAX_CONFIG_BYTES = 2**20
 # The settings that each format brought, with the values that runs had in effect before it.
 ADDED_BY_FORMAT: Mapping[int, Mapping[str, Any]] = {
@@ -18,6 +18,13 @@ ADDED_BY_FORMAT: Mapping[int, Mapping[str, Any]] = {
         **{"horizon_to_outcome": False, "outcome_lambda": 0.0, "outcome_damping": 0.0},
         **{"barrier_coef": 0.0, "curiosity": 0.0, "sparse_noise": 0.0, "short_run_kl_share": 0.0},
         **{"info_keys": (), "eval_env": "", "eval_env_kwargs": {}},
+    },
+    4: {
+        "replay": False,
+        "replay_size": 1_000_000,
+        "replay_start": 4096,
+        "replay_batch_size": 512,
+        "return_steps": 3,
     },
 }
 

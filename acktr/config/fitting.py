@@ -12,6 +12,7 @@ from acktr.common.observations import SMALLEST_IMAGE
 from acktr.common.task import EnvLike, Task
 from acktr.config.presets import PRESETS, default_preset, resolve_preset
 from acktr.config.relevance import idle_settings
+from acktr.config.replay_limits import fit_replay
 from acktr.config.settings import ARCHITECTURE, FIELDS, NETWORKS, UNNAMED_NETWORK, Settings
 from acktr.config.values import arguments_in, checked_settings
 from acktr.errors import InputError
@@ -62,7 +63,14 @@ def preset_for(task: Task, name: str | None) -> str:
 
 def settings_for(task: Task, preset: str | None, given: Mapping[str, Any]) -> Settings:
     require_fixed_units(task)
-    return fit(task, resolve_preset(preset_for(task, preset), given), given)
+    name = preset_for(task, preset)
+    settings = resolve_preset(name, given)
+    if settings.replay != (name == "replay"):
+        raise InputError(
+            f"The setting replay, or the agent of init_from, does not go with preset {name}. "
+            f"Use {'preset replay' if settings.replay else 'another preset'}."
+        )
+    return fit(task, settings, given)
 
 
 def idle_choices(
@@ -83,6 +91,8 @@ def idle_choices(
 def fit(task: Task, settings: Settings, given: Mapping[str, Any]) -> Settings:
     """Checks the settings against the environment, and takes over the number that the user has built."""
     task.choose_backend(settings.backend)
+    if settings.replay:
+        settings = fit_replay(task, settings, given)
     if settings.network in NETWORKS and settings.network != "mlp" and not task.observations.has_image:
         raise InputError(
             f"network {settings.network} needs images of at least {SMALLEST_IMAGE}×{SMALLEST_IMAGE}, "

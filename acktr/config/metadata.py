@@ -15,6 +15,7 @@ class SettingGroup(enum.Enum):
     OBJECTIVE = "Returns and exploration"
     ACTOR = "The actor's step"
     CRITIC = "The critic"
+    REPLAY = "Replay"
     CURVATURE = "The curvature"
     FIRST_ORDER = "First-order steps"
 
@@ -49,6 +50,9 @@ class Need(enum.Enum):
     BUILT_IN_CNN = "a built-in CNN"
     PLAIN_CNN = "a CNN other than impala_cnn"
     NEW_WEIGHTS = "new weights, not those of `init_from`"
+    FIRST_NOISE = "`replay`, or new weights and not those of `init_from`"
+    ON_POLICY = "a preset other than replay"
+    REPLAY = "the preset replay"
     MLP = "`network` mlp"
     DISCRETE_ACTIONS = "discrete actions"
     CONTINUOUS_ACTIONS = "continuous actions"

@@ -4,6 +4,7 @@ import enum
 import math
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -25,7 +26,7 @@ _CALM_VARIANCE = 1e-4  # of advantages from normalised rewards; less is mostly t
 
 
 class Stream(enum.IntEnum):
-    WEIGHTS, ENVIRONMENTS, ACTIONS, CURVATURE, PREDICTION, EVALUATION, CURIOSITY = range(7)
+    WEIGHTS, ENVIRONMENTS, ACTIONS, CURVATURE, PREDICTION, EVALUATION, CURIOSITY, REPLAY = range(8)
 
 
 def seeds(settings: Settings, stream: Stream, counter: int = 0) -> np.random.SeedSequence:
@@ -89,6 +90,8 @@ def discount(
     But it may span the longest to reach a late outcome: a lander that cannot see its landing would hover.
     A short run is held to a short horizon, since a long one takes many updates to learn.
     """
+    if settings.replay:  # the buffer's returns were summed with this one
+        return settings.gamma
     deviation = math.sqrt(max(square - mean**2, 0))
     wanted = settings.horizon_scale * deviation / max(abs(mean), sys.float_info.min)
     longest = _LONGEST_HORIZON * min(settings.steps / _FAR_SIGHTED_RUN, 1) ** 2
@@ -104,6 +107,30 @@ def critic_lambda(settings: Settings, gamma: float) -> float:
     if gamma <= settings.gamma:
         return settings.gae_lambda
     return 1 - (1 - settings.gae_lambda) * (1 - gamma) / (1 - settings.gamma)
+
+
+class ReplaySchedule(NamedTuple):
+    """What changes during a run with replay, besides the KL bound."""
+
+    log_std: float  # of the actions' noise
+    critic_rate: float  # as a share of its setting
+    pull: float  # on the actions, towards the middle of their range
+    averaging_rate: float  # at which the actor that acts follows the one that is stepped
+
+    @classmethod
+    def at(cls, settings: Settings, steps: int, budget: int, experience: int) -> Self:
+        """`experience` counts the steps that the weights have been trained for, in earlier runs too."""
+        left = max(1 - steps / budget, 0)
+        first = math.exp(settings.initial_log_std)
+        last = min(math.exp(settings.min_log_std), first)
+        # A new actor would rush to the bounds, and keep the first gait that it found there.
+        novelty = math.exp(-max(experience - settings.replay_start, 0) / min(budget / 15, 20_000))
+        return cls(
+            log_std=math.log(last + left * (first - last)),
+            critic_rate=0.3 + 0.7 * left,
+            pull=0.01 + 1.5 * novelty,
+            averaging_rate=max(left**2, min(50_000 / budget, 1) * 0.12, 0.02),
+        )
 
 
 def learning_rate(settings: Settings, steps: int) -> float:

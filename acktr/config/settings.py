@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from acktr.config.metadata import About, Limits, Need, Scope, SettingGroup, setting
 
-Activation = Literal["tanh", "relu", "elu"]
+Activation = Literal["tanh", "relu", "elu", "normalized_relu"]
 Optimizer = Literal["kfac", "rmsprop", "torch_rmsprop", "adam"]
 RateSchedule = Literal["constant", "linear", "middle_drop", "double_linear_con", "double_middle_drop"]
 LOG_STD_LIMITS = (-10.0, 5.0)  # beyond these, float32 can no longer tell the noise from the mean
@@ -144,13 +144,14 @@ class Settings:
         limits=Limits(least=0),
         zero_means="that `gamma` stays as it is",
         adapts="gamma",
+        needs=(Need.ON_POLICY,),
     )
     horizon_to_outcome: bool = setting(
         False,
         "Let `horizon_scale` raise the horizon as far as the longest recent episode, if the rewards come "
         "mostly at the ends of long episodes.",
         SettingGroup.OBJECTIVE,
-        needs=(Need.RAISED_HORIZON,),
+        needs=(Need.ON_POLICY, Need.RAISED_HORIZON),
     )
     gae_lambda: float = setting(
         0.95,
@@ -160,6 +161,7 @@ class Settings:
         "returns.",
         limits=Limits(least=0, most=1),
         is_common=True,
+        needs=(Need.ON_POLICY,),
     )
     outcome_lambda: float = setting(
         0.0,
@@ -170,6 +172,7 @@ class Settings:
         limits=Limits(least=0, most=1),
         zero_means="that such tasks are treated as any other",
         adapts="gae_lambda",
+        needs=(Need.ON_POLICY,),
     )
     normalize_observations: bool = setting(
         True,
@@ -198,11 +201,13 @@ class Settings:
         "Normalise the rewards, so that learning does not depend on their scale or offset.",
         SettingGroup.INPUTS,
         details="The logs still show the real returns.",
+        needs=(Need.ON_POLICY,),
     )
     normalize_advantages: bool = setting(
         True,
         "Standardise the advantages of each batch to a mean of 0 and a standard deviation of 1.",
         SettingGroup.OBJECTIVE,
+        needs=(Need.ON_POLICY,),
     )
     clip_rewards: bool = setting(
         False, "Learn from the sign of each reward, and not from its size.", SettingGroup.INPUTS
@@ -255,7 +260,8 @@ class Settings:
         "tanh",
         "Apply this function after each hidden layer of the actor or the shared trunk.",
         SettingGroup.NETWORK,
-        details="With any `network` but `mlp`, the default is `relu`.",
+        details="With any `network` but `mlp`, the default is `relu`. `normalized_relu` first divides a "
+        "layer by its root mean square.",
         scope=Scope.ARCHITECTURE,
         needs=(Need.HIDDEN_LAYERS,),
     )
@@ -319,9 +325,10 @@ class Settings:
         -0.8,
         "Start the noise of continuous actions at this log standard deviation.",
         SettingGroup.OBJECTIVE,
-        details="It is in units in which an action's range is -1 to 1.",
+        details="It is in units in which an action's range is -1 to 1. With `replay` the noise is not "
+        "learned, but falls from this value to `min_log_std` over the budget.",
         limits=Limits(least=LOG_STD_LIMITS[0], most=LOG_STD_LIMITS[1]),
-        needs=(Need.NEW_WEIGHTS, Need.CONTINUOUS_ACTIONS),
+        needs=(Need.FIRST_NOISE, Need.CONTINUOUS_ACTIONS),
     )
     min_log_std: float = setting(
         LOG_STD_LIMITS[0],
@@ -383,7 +390,7 @@ class Settings:
         limits=Limits(least=0, most=1),
         zero_means="that every batch gets the whole bound",
         adapts="max_kl",
-        needs=(Need.KFAC_ACTOR,),
+        needs=(Need.ON_POLICY, Need.KFAC_ACTOR),
     )
     short_run_kl_share: float = setting(
         0.0,
@@ -392,7 +399,7 @@ class Settings:
         details="A shorter run gets more, up to half of the bound, and one of a million steps gets none.",
         limits=Limits(least=0, most=1),
         zero_means="that short runs are treated as any other",
-        needs=(Need.KFAC_ACTOR, Need.SHARED_KL),
+        needs=(Need.ON_POLICY, Need.KFAC_ACTOR, Need.SHARED_KL),
     )
     measure_kl: bool = setting(
         True,
@@ -443,6 +450,7 @@ class Settings:
         SettingGroup.ACTOR,
         details="In a joint update, it applies to the critic's output layer too.",
         limits=Limits(above=0),
+        needs=(Need.ON_POLICY,),
     )
     log_std_rate: float = setting(
         0.3,
@@ -450,7 +458,7 @@ class Settings:
         SettingGroup.OBJECTIVE,
         details="A factor below 1 makes exploration last longer.",
         limits=Limits(least=0),
-        needs=(Need.CONTINUOUS_ACTIONS,),
+        needs=(Need.ON_POLICY, Need.CONTINUOUS_ACTIONS),
     )
     log_std_curvature: bool = setting(
         True,
@@ -458,7 +466,7 @@ class Settings:
         "deviation.",
         SettingGroup.CURVATURE,
         details="Otherwise it is 2/(N std^2) for a batch of N, as in the ACKTR authors' code.",
-        needs=(Need.KFAC_ACTOR, Need.CONTINUOUS_ACTIONS),
+        needs=(Need.ON_POLICY, Need.KFAC_ACTOR, Need.CONTINUOUS_ACTIONS),
     )
     entropy_coef: float = setting(
         0.0,
@@ -466,6 +474,7 @@ class Settings:
         SettingGroup.OBJECTIVE,
         limits=Limits(least=0),
         is_common=True,
+        needs=(Need.ON_POLICY,),
     )
     barrier_coef: float = setting(
         0.0,
@@ -482,7 +491,7 @@ class Settings:
         SettingGroup.OBJECTIVE,
         details="The bonus fades over the budget, and as rewards are found. The logs show the real returns.",
         limits=Limits(least=0),
-        needs=(Need.MLP, Need.NORMALIZED_REWARDS),
+        needs=(Need.ON_POLICY, Need.MLP, Need.NORMALIZED_REWARDS),
     )
     sparse_noise: float = setting(
         0.0,
@@ -492,7 +501,7 @@ class Settings:
         limits=Limits(least=0, most=100),
         zero_means="that it stays at its initial value",
         adapts="initial_log_std",
-        needs=(Need.NEW_WEIGHTS, Need.CONTINUOUS_ACTIONS, Need.CURIOSITY),
+        needs=(Need.ON_POLICY, Need.NEW_WEIGHTS, Need.CONTINUOUS_ACTIONS, Need.CURIOSITY),
     )
     overshoot_coef: float = setting(
         0.0,
@@ -552,6 +561,44 @@ class Settings:
         SettingGroup.FIRST_ORDER,
         limits=Limits(above=0),
         needs=(Need.ANY_FIRST_ORDER,),
+    )
+
+    replay: bool = setting(
+        False,
+        "Keep the transitions in a buffer, and learn from samples of it with critics of actions.",
+        SettingGroup.REPLAY,
+        details="It goes with the preset `replay`, and chooses that one if none is named.",
+        scope=Scope.ARCHITECTURE,
+    )
+    replay_size: int = setting(
+        1_000_000,
+        "Keep this many of the latest transitions in the replay buffer.",
+        SettingGroup.REPLAY,
+        details="The buffer may take 1.5 GiB. With large observations, the default is lowered to fit.",
+        limits=Limits(least=1),
+        needs=(Need.REPLAY,),
+    )
+    replay_start: int = setting(
+        4096,
+        "Collect this many transitions before learning begins.",
+        SettingGroup.REPLAY,
+        limits=Limits(least=1),
+        needs=(Need.REPLAY,),
+    )
+    replay_batch_size: int = setting(
+        512,
+        "Draw this many transitions from the replay buffer for each step of the critics or the actor.",
+        SettingGroup.REPLAY,
+        limits=Limits(least=2, most=65_536),
+        needs=(Need.REPLAY,),
+    )
+    return_steps: int = setting(
+        3,
+        "Sum this many rewards in the critics' targets, before their own estimate takes over.",
+        SettingGroup.REPLAY,
+        details="A sum ends sooner where its episode or its rollout does.",
+        limits=Limits(least=1, most=1000),
+        needs=(Need.REPLAY,),
     )
 
     curvature: Literal["kronecker", "series", "diagonal", "none"] = setting(
@@ -666,12 +713,13 @@ class Settings:
         "Fit the critic to the returns that GAE estimates (`gae`), or to the plain discounted returns "
         "(`returns`).",
         SettingGroup.CRITIC,
+        needs=(Need.ON_POLICY,),
     )
     critic_first: bool = setting(
         False,
         "Fit the critic to each batch before the actor's step, and estimate the advantages again with it.",
         SettingGroup.CRITIC,
-        needs=(Need.SEPARATE_CRITIC,),
+        needs=(Need.ON_POLICY, Need.SEPARATE_CRITIC),
     )
     critic_steps: int = setting(
         4,
@@ -707,7 +755,7 @@ class Settings:
         SettingGroup.CRITIC,
         details="Biases are left out.",
         limits=Limits(least=0),
-        needs=(Need.SEPARATE_CRITIC,),
+        needs=(Need.ON_POLICY, Need.SEPARATE_CRITIC),
     )
     critic_damping: float = setting(
         0.0,
@@ -724,7 +772,7 @@ class Settings:
         limits=Limits(least=0),
         zero_means="that such tasks are treated as any other",
         adapts="critic_damping",
-        needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC, Need.CURVATURE),
+        needs=(Need.ON_POLICY, Need.SEPARATE_CRITIC, Need.KFAC_CRITIC, Need.CURVATURE),
     )
     critic_stats_decay: float = setting(
         0.0,

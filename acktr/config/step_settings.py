@@ -49,7 +49,8 @@ class StepSettings(NamedTuple):
             damping=settings.critic_damping or settings.damping,
             weight_decay=settings.critic_weight_decay,
             stats_decay=settings.critic_stats_decay or settings.stats_decay,
-            estimation_mode="exact",  # with one output, the Gauss-Newton matrix takes a single pass
+            # With one output, the exact Gauss-Newton matrix takes a single pass. Replay's critics have many.
+            estimation_mode="gradients" if settings.replay else "exact",
             cold_steps=cold_steps,
             cold_learning_rate=_cold_rate(cold_steps, settings.critic_cold_learning_rate),
         )

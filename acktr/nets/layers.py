@@ -10,6 +10,7 @@ import tensorflow as tf
 from acktr.nets.weights import Role, Weights
 
 Activations = dict[str, tf.Tensor]  # by layer
+_LEAST_SQUARE = 0.01  # added to a layer's mean square, so that inputs near zero are not blown up
 
 
 class Ops(NamedTuple):
@@ -19,7 +20,22 @@ class Ops(NamedTuple):
     matmul: Callable[[Any, Any], Any]
     concat: Callable[[Sequence[Any], int], Any]
     exp: Callable[[Any], Any]
+    clip: Callable[[Any, float, float], Any]
+    softmax: Callable[[Any], Any]
     activations: Mapping[str, Callable[[Any], Any]]
+
+
+def _normalized_relu(x: tf.Tensor) -> tf.Tensor:
+    return tf.nn.relu(x) * tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, keepdims=True) + _LEAST_SQUARE)
+
+
+def _numpy_normalized_relu(x: np.ndarray) -> np.ndarray:
+    return np.maximum(x, 0) / np.sqrt(np.einsum("ij,ij->i", x, x)[:, None] / x.shape[1] + _LEAST_SQUARE)
+
+
+def _numpy_softmax(logits: np.ndarray) -> np.ndarray:
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
 
 
 TENSORFLOW = Ops(
@@ -27,18 +43,28 @@ TENSORFLOW = Ops(
     operator.matmul,
     tf.concat,
     tf.exp,
-    {"linear": lambda x: x, "tanh": tf.tanh, "relu": tf.nn.relu, "elu": tf.nn.elu},
+    tf.clip_by_value,
+    tf.nn.softmax,
+    {
+        "linear": lambda x: x,
+        "tanh": tf.tanh,
+        "relu": tf.nn.relu,
+        "elu": tf.nn.elu,
+        "normalized_relu": _normalized_relu,
+    },
 )
 _NUMPY_ACTIVATIONS: Mapping[str, Callable[[Any], Any]] = {
     "linear": lambda x: x,
     "tanh": np.tanh,
     "relu": lambda x: np.maximum(x, 0),
     "elu": lambda x: np.maximum(x, np.expm1(np.minimum(x, 0))),
+    "normalized_relu": _numpy_normalized_relu,
 }
 
 
 def numpy_ops(read: Callable[[tf.Variable], np.ndarray]) -> Ops:
-    return Ops(read, np.ndarray.dot, np.concatenate, np.exp, _NUMPY_ACTIVATIONS)  # `@` takes longer to call
+    matmul = np.ndarray.dot  # `@` takes longer to call
+    return Ops(read, matmul, np.concatenate, np.exp, np.clip, _numpy_softmax, _NUMPY_ACTIVATIONS)
 
 
 class Affine:

@@ -41,8 +41,10 @@ class Trunk:
         centred: Mapping[str, Centred],
         owner: Owner,
         context_size: int = 0,
+        name: str = "",
     ) -> None:
-        weights = weights.of(owner)
+        """`name` begins those of its dense layers, if the owner has another trunk."""
+        weights, name = weights.of(owner), name or owner
         self._keras = KerasTrunk(weights, owner, parts, function) if function else None
         images = sum(bool(part.white) for part in parts)
         self.encoders = {
@@ -58,7 +60,7 @@ class Trunk:
             hidden, activation = settings.critic_hidden_sizes, settings.critic_activation
         widths = [self._keras.size if self._keras else sum(sizes) + context_size, *hidden]
         shapes = enumerate(itertools.pairwise(widths))
-        self.layers = [Affine(weights, f"{owner}/dense{i}", shape, activation) for i, shape in shapes]
+        self.layers = [Affine(weights, f"{name}/dense{i}", shape, activation) for i, shape in shapes]
         self.size, self.state_size, self.cell = widths[-1], 0, None
         if settings.recurrent != "none":
             self.cell = Cell(weights, owner, settings.recurrent, self.size, settings.recurrent_size)

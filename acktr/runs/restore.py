@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from acktr.algorithm.interface import BUFFER_ARRAYS
 from acktr.common import imports
 from acktr.common.task import EnvLike, Task
 from acktr.config.fitting import make_task, require_fixed_units, with_architecture
@@ -70,7 +71,9 @@ def reopen(stored: Snapshot, env: EnvLike | None, given: Mapping[str, Any]) -> t
     if task:
         now = dataclasses.replace(now, env=task.name, registration=task.registration)
     if now.task != stored.task:
-        now.progress.forget_episodes()  # their scores are another task's
+        now.progress.forget_episodes()  # their scores are another task's, and so are the buffer's transitions
+        arrays = {name: a for name, a in now.arrays.items() if not name.startswith(BUFFER_ARRAYS)}
+        now = dataclasses.replace(now, arrays=arrays)
     if settings.steps != stored.settings.steps:
         now.progress.budget = min(now.progress.budget or settings.steps, settings.steps)
     return now, task

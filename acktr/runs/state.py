@@ -64,6 +64,7 @@ class RunState:
             arrays = {name: a for name, a in trained.arrays.items() if not name.startswith("optimizer/")}
             task = fitting.make_task(env, given)
             show_as_trained(task, trained)
+        preset = preset or ("replay" if given.get("replay") else None)
         resolved = fitting.settings_for(task, preset, given)
         for message in fitting.idle_choices(task, preset, resolved, choices, bool(arrays)).values():
             raise InputError(message)
