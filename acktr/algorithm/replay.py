@@ -1,7 +1,7 @@
 """ACKTR with replay: Gauss-Newton steps for two Q critics, and natural-gradient steps for the actor.
 
-The optimizers step *fast* copies of the networks. The policy's own are moving averages of those: its critics
-are the target networks, and its actor is what acts.
+The optimizers step *fast* copies of the networks, and the policy's own follow those. Its critics trail
+behind as the target networks. Its actor keeps up until near the run's end, and then becomes an average.
 """
 
 import math

@@ -19,7 +19,7 @@ from acktr.nets.weights import Owner, Role, Weight, Weights
 from acktr.policies import ActorCritic, ReplayNetworks
 
 _TARGET_RATE = 0.3  # how far the target networks follow at each of the critics' steps
-_PESSIMISM = 0.6  # 0 would be the two critics' mean, and 1 their minimum
+_PESSIMISM = 0.5  # 0 would be the two critics' mean, and 1 their minimum
 _SLOPE_EVENING = 0.7  # 0 would keep each state's slope as it is, and 1 would give all the same length
 _TRUST_STD = 0.3  # of the Gaussian around the actions whose KL is bounded, whatever the noise is
 
