@@ -21,6 +21,7 @@ _LONGEST_HORIZON = 1000  # steps, which horizon_scale does not go beyond
 _FAR_SIGHTED_RUN = 300_000  # steps, from which a run may have that horizon
 _LONG_RUN = 1_000_000  # steps, from which max_kl_per_action holds as it is
 _LEAST_SHARE = 0.002  # of the KL bound; far below it, rounding would decide a measured KL
+_NOISY_STEPS = 400_000  # the most that replay takes to lower its noise
 _AVERAGED_SHARE = 0.04  # of a run with replay, at its end
 _MEMORY = 50  # updates, of the moving averages
 _CALM_VARIANCE = 1e-4  # of advantages from normalised rewards; less is mostly the critic's error
@@ -123,13 +124,14 @@ class ReplaySchedule(NamedTuple):
         """`experience` counts the steps that the weights have been trained for, in earlier runs too."""
         left = max(1 - steps / budget, 0)
         first = math.exp(settings.initial_log_std)
+        noisy = max(1 - steps / min(budget, _NOISY_STEPS), 0)
         last = min(math.exp(settings.min_log_std), first)
         # A new actor would rush to the bounds, and keep the first gait that it found there.
         novelty = math.exp(-max(experience - settings.replay_start, 0) / min(budget / 15, 20_000))
         # The last steps' noise is averaged out. Before, acting with an average would slow learning.
         averaged_updates = _AVERAGED_SHARE * budget / settings.batch_size
         return cls(
-            log_std=math.log(last + left * (first - last)),
+            log_std=math.log(last + noisy * (first - last)),
             critic_rate=0.3 + 0.7 * left,
             pull=0.01 + 1.5 * novelty,
             averaging_rate=1 if left > _AVERAGED_SHARE else min(2 / averaged_updates, 1),
