@@ -33,6 +33,7 @@ PEERS = {  # each: the Python that it needs, and the arguments of each `pip inst
             "stable-baselines3==2.9.2 sb3-contrib==2.9.2 gymnasium[mujoco] ale-py opencv-python-headless",
         ],
     ),
+    "sac": (sys.executable, ["torch==2.13.0", "stable-baselines3==2.9.2 sbx-rl==0.28.0 gymnasium[mujoco]"]),
 }
 
 

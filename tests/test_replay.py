@@ -223,6 +223,7 @@ def with_spaces(**given):
         (Ladder, {"shared_trunk": True}, "separate critics"),
         (Ladder, {"gamma": 1}, "gamma below 1"),
         (Ladder, {"replay_size": 10**8}, "1.86 GiB; the limit is 1.5. Lower replay_size to 80,530,636"),
+        (Ladder, {"steps": 4000}, "would end before it learns"),
         (Ladder, {"replay": False}, "Use another preset"),
         (Ladder, {"gae_lambda": 0.5}, "gae_lambda would have no effect here: it needs a preset other"),
         (Ladder, {"preset": None, "replay_size": 5}, "it needs the preset replay"),

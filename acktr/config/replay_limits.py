@@ -22,6 +22,11 @@ def buffer_columns(observation_size: int, action_size: int) -> tuple[int, ...]:
 def fit_replay(task: Task, settings: Settings, given: Mapping[str, Any]) -> Settings:
     """Unless the user has chosen `replay_size`, it is lowered to what the limit allows."""
     _require_possible(task, settings)
+    if given.get("steps", math.inf) <= settings.replay_start:
+        raise InputError(
+            f"A run of {settings.steps:,} steps would end before it learns. "
+            f"Raise steps, or lower replay_start from {settings.replay_start:,}."
+        )
     row = _FLOAT_BYTES * sum(buffer_columns(math.prod(task.observations.shape), task.actions.size))
     most = MAX_BUFFER_BYTES // row
     if given.get("replay_size", 0) > most:

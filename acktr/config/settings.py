@@ -40,7 +40,7 @@ class Settings:
         16,
         "Run this many environments at once.",
         SettingGroup.ENVIRONMENT,
-        details="Each update learns from a batch of `num_envs` times `rollout_steps` transitions.",
+        details="Each update has a batch of `num_envs` times `rollout_steps` new transitions.",
         limits=Limits(least=1, most=16_384),
         is_common=True,
     )
@@ -723,7 +723,7 @@ class Settings:
     )
     critic_steps: int = setting(
         4,
-        "Let the critic take this many steps on each batch.",
+        "Let the critic take this many steps in each update.",
         SettingGroup.CRITIC,
         limits=Limits(least=1, most=100),
         needs=(Need.SEPARATE_CRITIC,),
@@ -739,6 +739,7 @@ class Settings:
         0.02,
         "Bound half the mean squared change of the critic's values in one step by this number.",
         SettingGroup.CRITIC,
+        details="With `replay`, it bounds the sum of the two critics' KL divergences.",
         limits=Limits(above=0),
         needs=(Need.SEPARATE_CRITIC, Need.KFAC_CRITIC),
     )

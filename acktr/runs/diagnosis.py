@@ -171,14 +171,14 @@ class _Examination:
     def _critic_explains_nothing(self) -> Iterator[Finding]:
         explained, settings = self.vitals.explained_variance, self.settings
         if explained < 0.05 and self.vitals.late.variance:
-            memory = (
-                "frame_stack 4 or recurrent lstm" if settings.recurrent == "none" else "a fuller observation"
-            )
+            memory = "frame_stack 4" if settings.replay else "frame_stack 4 or recurrent lstm"
+            memory = memory if settings.recurrent == "none" else "a fuller observation"
+            batch = "replay_batch_size" if settings.replay else "rollout_steps"
             yield Finding(
                 "critic_explains_nothing",
                 f"The critic cannot predict the returns: its explained variance is {explained:.2f}.",
                 f"If the observation hides some of the state, try {memory}. If the rewards are noisy, try "
-                f"rollout_steps {4 * settings.rollout_steps}.",
+                f"{batch} {4 * getattr(settings, batch)}.",
             )
 
     def _saturated_actions(self) -> Iterator[Finding]:
