@@ -22,9 +22,13 @@ RUNS = pytest.mark.parametrize("name", ["run", "unbounded", "images"])
 FORMATS = pytest.mark.parametrize("stored", sorted(FORMAT_1.parent.iterdir()), ids=lambda path: path.name)
 
 
-@RUNS
-@FORMATS
-def test_a_stored_run_acts_as_it_did_and_is_saved_whole(stored, name):
+@pytest.mark.parametrize(
+    "run",
+    sorted(path.parent for path in FORMAT_1.parent.glob("*/*/config.toml")),
+    ids=lambda p: "/".join(p.parts[-2:]),
+)
+def test_a_stored_run_acts_as_it_did_and_is_saved_whole(run):
+    stored, name = run.parent, run.name
     expected, [checkpoint] = (
         json.loads((stored / "actions.json").read_text())[name],
         (stored / name).glob("*/*.zip"),
@@ -51,6 +55,16 @@ def test_a_stored_run_resumes_with_its_logs_whole(stored, name):
     assert updates.tolist() == [*range(1, len(updates) + 1)]
     assert column("run", "total_timesteps")[-1] >= 1500 and not column("run", "skipped_updates").any()
     assert ACKTR.load("run").state.snapshot(True).arrays["optimizer/actor/descent/iterations"] == len(updates)
+
+
+def test_a_stored_replay_run_resumes_with_its_buffer():
+    shutil.copytree(FORMAT_1.parent / "4/replay", "run")
+    before = ACKTR.load("run").state.optimizers()
+    assert main(["train", "--resume", "run", "--steps", "1152"]) == 0
+    after = ACKTR.load("run").state.optimizers()
+    rows, iterations = "optimizer/buffer/rows", "optimizer/actor/descent/iterations"
+    assert (after[rows] == before[rows]).all(axis=1).sum() == 600 - 128
+    assert after[iterations] == before[iterations] + 1
 
 
 @pytest.mark.parametrize("name", ["run", "images"])

@@ -86,7 +86,7 @@ def test_the_full_help_has_every_setting_with_its_sentence_range_scope_and_defau
 @pytest.mark.parametrize(
     ("flag", "words"),
     [
-        ("--gamma", "Range: 0 to 1. Scope: run. Default: 0.99."),
+        ("--gamma", "Range: 0 to 1. Scope: run. Default: 0.99, but 0.995 in replay."),
         ("--gamma", "Any value but the preset's turns off horizon_scale"),
         ("--momentum", "Range: at least 0 and below 1."),
         ("--steps", "Default: 1e6, but 1e7 in atari, paper-atari, a2c-atari."),
@@ -109,7 +109,7 @@ def test_a_setting_has_a_whole_sentence_that_names_only_real_settings(name):
     assert [about.sentence for about in ABOUT.values()].count(sentence) == 1
     assert re.fullmatch(r"([A-Z`].*\.)?", ABOUT[name].details)
     others = {"paper_cnn", "cnn_small", "impala_cnn", "torch_rmsprop", "curvature_prop", "action_mask"}
-    others |= {"is_success", "success_rate"}
+    others |= {"is_success", "success_rate", "normalized_relu"}
     assert set(re.findall(r"\b[a-z]+(?:_[a-z]+)+\b", meaning_of(name))) <= {*FIELDS, *others, "init_from"}
 
 
@@ -191,6 +191,7 @@ def test_the_scopes_are_those_that_stored_runs_rely_on():
             "critic_hidden_sizes",
             "critic_activation",
         ),
+        "replay",
         *("recurrent", "recurrent_size", "paper_inputs", "normalize_observations", "clip_observations"),
         *("center_images", "max_image_features", "conv_leak", "frame_stack"),
     }

@@ -23,7 +23,7 @@ class Experience(NamedTuple):
     following: np.ndarray  # the observation m steps on
 
 
-class Lookahead(NamedTuple):
+class Outlook(NamedTuple):
     """Where each of a rollout's N steps leads in m steps. Each is [N]."""
 
     rewards: np.ndarray
@@ -31,7 +31,7 @@ class Lookahead(NamedTuple):
     rows: np.ndarray  # among the rollout's observations, followed by its final ones
 
 
-def look_ahead(rollout: Rollout, rewards: np.ndarray, gamma: float, steps: int) -> Lookahead:
+def look_ahead(rollout: Rollout, rewards: np.ndarray, gamma: float, steps: int) -> Outlook:
     """m is `steps`, or fewer where the episode or the rollout ends first.
 
     So a row of the buffer needs no other, whatever is overwritten or restarted later.
@@ -48,7 +48,7 @@ def look_ahead(rollout: Rollout, rewards: np.ndarray, gamma: float, steps: int) 
     # A time limit is no part of the task, so the true last observation is bootstrapped from.
     final_of_cut = size + count + np.cumsum(rollout.cut) - 1
     rows = np.where(rollout.cut[last], final_of_cut[last], last + count)
-    return Lookahead(sums, discounts * ~rollout.terminal[last], rows)
+    return Outlook(sums, discounts * ~rollout.terminal[last], rows)
 
 
 class ReplayBuffer:
