@@ -8,17 +8,24 @@ _LEAST_WIDTH = 1e-4  # relative to the values; float32 could not tell the bins o
 
 
 class ValueRange:
-    """It is saved with the critics, which give a value as a place in it, from 0 to 1."""
+    """It is saved with the critics, which give a value as a place in it, from 0 to 1.
+
+    Rewards that go on for ever may have an offset, which puts all values far from zero. If episodes can
+    terminate, a value may be the sum of any stretch of rewards. So it keeps extremes for both cases.
+    """
 
     def __init__(self) -> None:
-        self.transitions = 0  # that it has been found from
-        self._extremes = np.zeros(2)  # the least and the greatest discounted sum of rewards
+        self.transitions, self.has_termination = 0, False  # of all that it has been found from
+        self.endless, self.ending = np.zeros(2), np.zeros(2)  # each is the least and the greatest
 
-    def include(self, sums: np.ndarray, transitions: int) -> None:
-        if transitions:
-            seen = np.append(sums, self._extremes) if self.transitions else sums
-            self._extremes = np.array([seen.min(), seen.max()])
-            self.transitions += transitions
+    def include(self, endless: np.ndarray, ending: np.ndarray, transitions: int, terminated: bool) -> None:
+        def extremes(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+            seen = np.append(new, old) if self.transitions else new
+            return np.array([seen.min(), seen.max()])
+
+        self.endless, self.ending = extremes(self.endless, endless), extremes(self.ending, ending)
+        self.transitions += transitions
+        self.has_termination |= terminated
 
     @property
     def lowest(self) -> float:
@@ -36,10 +43,19 @@ class ValueRange:
         return ((rewards - (1 - discounts.astype(float)) * self.lowest) / self.width).astype(np.float32)
 
     def state(self) -> dict[str, np.ndarray]:
-        return {"transitions": np.array(self.transitions), "extremes": self._extremes}
+        counts = {
+            "transitions": np.array(self.transitions),
+            "has_termination": np.array(self.has_termination),
+        }
+        return {**counts, "endless": self.endless, "ending": self.ending}
 
     def set_state(self, state: dict[str, np.ndarray]) -> None:
-        self.transitions, self._extremes = int(state["transitions"]), state["extremes"]
+        self.transitions, self.has_termination = int(state["transitions"]), bool(state["has_termination"])
+        self.endless, self.ending = state["endless"], state["ending"]
+
+    @property
+    def _extremes(self) -> np.ndarray:
+        return self.ending if self.has_termination else self.endless
 
     @property
     def _seen_width(self) -> float:
@@ -47,26 +63,37 @@ class ValueRange:
         return float(max(np.ptp(self._extremes), _LEAST_WIDTH * np.abs(self._extremes).max())) or 1.0
 
 
-class RewardSums:
-    """Each environment's discounted sum of its past rewards, which is as large as that of coming ones."""
+class RangeFinder:
+    """Widens a range by each environment's discounted sums of past rewards, as coming ones are as large."""
 
-    def __init__(self, gamma: float) -> None:
-        self._gamma = gamma
-        self._sums = self._recent = np.zeros(0)
+    def __init__(self, found: ValueRange, gamma: float) -> None:
+        self._found, self._gamma = found, gamma
+        self._recent = np.zeros(0)  # each environment's average reward
+        self._sums = np.zeros((3, 0))  # of all its rewards, of its worst last stretch, and of its best
 
-    def after(
-        self, rewards: np.ndarray, terminal: np.ndarray, cut: np.ndarray, valid: np.ndarray
-    ) -> np.ndarray:
-        """Takes a rollout as [T, environments], and gives values that the range should include."""
-        for_ever, seen = 1 / (1 - self._gamma), [np.zeros(0)]
-        if not self._sums.size and valid.any():
-            # Not zero, which may be far from all values if the rewards have an offset.
-            self._recent = np.full(rewards.shape[1], np.median(rewards[valid]))
-            self._sums = for_ever * self._recent
-        for t in np.flatnonzero(valid.any(axis=1)).tolist():
-            sums = np.where(valid[t], self._gamma * self._sums + rewards[t], self._sums)
-            self._recent = self._recent + (1 - _RECENT_DECAY) * valid[t] * (rewards[t] - self._recent)
-            # A short episode may be cut off in a state that would have paid its rewards for ever.
-            seen += [sums[valid[t]], for_ever * self._recent[cut[t] & valid[t]]]
-            self._sums = np.where(terminal[t], 0, sums)
-        return np.concatenate(seen)
+    def add(self, rewards: np.ndarray, terminal: np.ndarray, cut: np.ndarray, valid: np.ndarray) -> None:
+        """Takes a rollout as [T, environments]."""
+        if not valid.any():
+            return
+        if not self._recent.size:
+            self._begin(float(np.median(rewards[valid])), rewards.shape[1])
+        sums, cut_off = [], []
+        for t, acted in enumerate(valid):
+            whole, worst, best = self._sums
+            carried = np.array([whole, np.minimum(worst, 0), np.maximum(best, 0)])
+            now = np.where(acted, self._gamma * carried + rewards[t], self._sums)
+            self._sums = np.where(terminal[t], 0, now)
+            self._recent = self._recent + (1 - _RECENT_DECAY) * acted * (rewards[t] - self._recent)
+            sums.append(now[:, acted])
+            cut_off.append(self._recent[cut[t] & acted])
+        # A short episode may be cut off in a state that would have paid its rewards for ever.
+        for_ever, seen = 1 / (1 - self._gamma) * np.concatenate(cut_off), np.hstack(sums)
+        endless, ending = np.append(seen[0], for_ever), np.append(seen[1:], for_ever)
+        self._found.include(endless, ending, int(valid.sum()), bool((terminal & valid).any()))
+
+    def _begin(self, usual_reward: float, count: int) -> None:
+        """The whole sums start as if the usual reward had always been paid. A resume must widen nothing."""
+        whole = 1 / (1 - self._gamma) * usual_reward
+        if self._found.transitions:
+            whole = float(np.clip(whole, *self._found.endless))
+        self._recent, self._sums = np.full(count, usual_reward), np.outer([whole, 0, 0], np.ones(count))

@@ -22,7 +22,7 @@ from run_helpers import column, stored_arrays
 from acktr import ACKTR
 from acktr.algorithm.buffer import Experience, ReplayBuffer, look_ahead
 from acktr.cli import main
-from acktr.common.value_range import RewardSums
+from acktr.common.value_range import RangeFinder, ValueRange
 from acktr.errors import InputError
 from acktr.nets.action_values import BINS, histogram
 from acktr.nets.layers import TENSORFLOW
@@ -98,8 +98,24 @@ def test_a_histogram_has_its_value_as_its_mean():
 def test_the_range_of_values_includes_a_reward_that_only_a_time_limit_ends():
     """The goal is reached halfway through each episode, and would then pay 1 for ever."""
     age = np.arange(1000)[:, None] % 80
-    seen = RewardSums(0.99).after(1.0 * (age > 40), age < 0, age == 79, age >= 0)
-    assert seen.min() == 0 and 95 < seen.max() <= 100
+    RangeFinder(found := ValueRange(), 0.99).add(1.0 * (age > 40), age < 0, age == 79, age >= 0)
+    assert found.endless[0] == 0 and 95 < found.endless[1] <= 100
+
+
+@pytest.mark.parametrize(
+    "episode",
+    [[1], [5, 5], [1] * 99 + [-100], [-1] * 50 + [100], [1] * 150 + [-50, -50, -50, 1], [80] + [-1] * 60],
+)
+def test_the_range_holds_the_values_of_episodes_that_end_and_a_resume_leaves_it(episode):
+    true = [sum(0.995**k * r for k, r in enumerate(episode[t:])) for t in range(len(episode))]
+    rewards = np.array(episode * 3, float)[:, None]
+    terminal = np.arange(1, len(rewards) + 1)[:, None] % len(episode) == 0
+    found, ranges = ValueRange(), []
+    for _ in range(2):
+        RangeFinder(found, 0.995).add(rewards, terminal, terminal & False, terminal | True)
+        ranges.append(found.values(np.array([0, 1])).tolist())
+    assert ranges[0] == ranges[1] and ranges[0][0] < min(true) <= max(true) < ranges[0][1]
+    assert found.width < 3 * np.abs([*true, *episode]).max()
 
 
 @pytest.mark.parametrize("scale", [1, -1e-6])

@@ -15,7 +15,7 @@ from acktr.algorithm.interface import ActorReport, Skip, UpdatePlan, UpdateRepor
 from acktr.algorithm.replay_steps import PathwiseActor, Sample, TwinCritics
 from acktr.algorithm.rewards import shaped_rewards
 from acktr.algorithm.setup import Setup
-from acktr.common.value_range import RewardSums
+from acktr.common.value_range import RangeFinder
 from acktr.config.schedules import ReplaySchedule, Stream, seeds
 from acktr.nets.weights import Weights
 from acktr.policies import ReplayNetworks
@@ -33,7 +33,7 @@ class ReplayLearner:
         self.buffer = ReplayBuffer(
             settings.replay_size, math.prod(policy.observations.shape), policy.actions.size
         )
-        self._sums = RewardSums(settings.gamma)
+        self._range_finder = RangeFinder(policy.value_range, settings.gamma)
         self._weights = Weights(np.random.default_rng(0), policy.arrays())  # copies, with nothing drawn
         fast = ReplayNetworks(self._weights, policy.observations, policy.actions, settings)
         self.critics = TwinCritics(setup, fast, self._weights)
@@ -111,7 +111,7 @@ class ReplayLearner:
         """Returns what the critics' targets would be now, as places in the range, for the logs."""
         policy, settings = self._setup.policy, self._setup.settings
         by_step = map(rollout.by_step, (rewards, rollout.terminal, rollout.cut, rollout.valid))
-        policy.value_range.include(self._sums.after(*by_step), int(rollout.valid.sum()))
+        self._range_finder.add(*by_step)
 
         ahead = look_ahead(rollout, rewards, settings.gamma, settings.return_steps)
         seen = np.concatenate([rollout.observations, rollout.final_observations])
