@@ -149,7 +149,8 @@ class ACKTR:
     def value(self, observation: Any) -> Any:
         """The critic's estimate of the return to come, in the environment's reward units.
 
-        It is discounted by `gamma`, and is that of the policy with sampled actions. A batch gives an array.
+        It is discounted by `gamma`, and is that of the policy with sampled actions, or with replay that
+        of the likeliest action. A batch gives an array.
         """
         return self._memoryless("value").value(observation)
 

@@ -59,6 +59,11 @@ class Learning:
         run = self._run
         if self.is_under_way:
             raise InputError("This agent is learning already. A callback cannot call its learn.")
+        if ray_address and run.settings.replay:
+            raise InputError(
+                "Replay cannot train on a Ray worker, whose loss would take the buffer with it. "
+                "Leave out ray_address."
+            )
         stint, folder = self._plan(steps), None if out is None else RunFolder(out)
         if folder:
             self._require_usable(folder)

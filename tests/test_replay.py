@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import gc
 import signal
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import gymnasium as gym
@@ -213,8 +215,23 @@ def test_another_task_and_a_new_run_begin_with_an_empty_buffer():
     for rows, follower in followers.items():
         assert follower.value([1]) == agent.value([1])
         assert len(stored_arrays(follower.learn(1), "later.zip")[ROWS]) == rows
+    assert followers[128].state.policy.log_std.numpy() == pytest.approx(-0.7)
+    assert [finding.name for finding in followers[128].diagnose()] == ["not_started"]
+    assert len(ACKTR.load("agent.zip", env=Ladder()).state.optimizers()[ROWS]) == 160
+    with pytest.raises(InputError, match="Ray worker"):
+        agent.learn(1, ray_address="localhost:1")
     with pytest.raises(InputError, match="Use preset replay"):
         ACKTR(Ladder, preset="continuous", init_from="agent.zip")
+
+
+def test_a_resume_leaves_the_values_as_they_were_and_holds_the_buffer_once():
+    agent = ACKTR(Ladder, env_kwargs={"length": 2}, **SMALL).learn(1600)
+    agent.save("agent.zip")
+    resumed = ACKTR.load("agent.zip")
+    stored_rows = weakref.ref(resumed.state.optimizers()[ROWS])
+    assert resumed.learn(32).value([0]) == pytest.approx(1 + 0.995 * 2, rel=0.02)
+    gc.collect()
+    assert stored_rows() is None
 
 
 def test_adam_can_stand_in_for_kfac():

@@ -22,6 +22,7 @@ from acktr.policies import ReplayNetworks
 from acktr.runner import Rollout
 
 _EARLY_UPDATES = 12  # each of these renews the curvature, as it changes fast at first
+_WAITING = ActorReport(math.nan, math.nan, math.nan, math.nan, math.nan, Skip.NONE)
 _TARGET_NOISE = 0.1  # on the next action, so that no narrow peak of Q is bootstrapped from
 
 
@@ -43,30 +44,14 @@ class ReplayLearner:
 
     def update(self, rollout: Rollout, plan: UpdatePlan) -> UpdateReport:
         """Adds the rollout to the buffer. Then the critics take a few steps, and the actor takes one."""
-        settings, policy, lap = self._setup.settings, self._setup.policy, self._setup.stopwatch.lap
+        settings = self._setup.settings
         rewards = shaped_rewards(settings, rollout.rewards)
         returns = self._remember(rollout, rewards)
-        schedule = ReplaySchedule.at(settings, plan.steps, plan.budget, policy.value_range.transitions)
-        actor, critic_skip = (
-            ActorReport(math.nan, math.nan, math.nan, math.nan, math.nan, Skip.NONE),
-            Skip.NONE,
-        )
-
-        if (beyond_start := self.buffer.added - settings.replay_start) >= 0:
-            rng = np.random.default_rng(seeds(settings, Stream.REPLAY, plan.updates))
-            samples = Sample.stacked([self._draw(rng) for _ in range(settings.critic_steps + 1)])
-            lap("other")
-            if plan.new_statistics or beyond_start < _EARLY_UPDATES * settings.batch_size:
-                self._statistics(samples)
-                lap("statistics")
-            figures = self._steps(
-                samples, tf.constant([plan.max_kl, plan.learning_rate, *schedule], tf.float32)
-            )
-            lap("step")
-            loss, kl, vFv, scale, *skips = figures.numpy().tolist()
-            actor_skip, critic_skip = (Skip(int(skip)) for skip in skips)
-            actor = ActorReport(loss, math.nan, kl, vFv, scale, actor_skip)
-
+        if self.buffer.added >= settings.replay_start:
+            actor, critic_skip = self._learn(plan)
+        else:
+            self.actor.set_noise(settings.initial_log_std)  # trained weights come with too little
+            actor, critic_skip = _WAITING, Skip.NONE
         assert rollout.std is not None
         entropy = float(np.log(rollout.std * math.sqrt(2 * math.pi * math.e)).sum())
         return UpdateReport.of(rollout, actor._replace(entropy=entropy), critic_skip, 0.0, returns, rewards)
@@ -86,6 +71,21 @@ class ReplayLearner:
             "critic": self.critics.minimizer.state(),
         }
         return {f"{who}/{name}": variable for who, own in states.items() for name, variable in own.items()}
+
+    def _learn(self, plan: UpdatePlan) -> tuple[ActorReport, Skip]:
+        policy, settings, lap = self._setup.policy, self._setup.settings, self._setup.stopwatch.lap
+        schedule = ReplaySchedule.at(settings, plan.steps, plan.budget, policy.value_range.transitions)
+        rng = np.random.default_rng(seeds(settings, Stream.REPLAY, plan.updates))
+        samples = Sample.stacked([self._draw(rng) for _ in range(settings.critic_steps + 1)])
+        lap("other")
+        is_early = self.buffer.added < settings.replay_start + _EARLY_UPDATES * settings.batch_size
+        if plan.new_statistics or is_early:
+            self._statistics(samples)
+            lap("statistics")
+        figures = self._steps(samples, tf.constant([plan.max_kl, plan.learning_rate, *schedule], tf.float32))
+        lap("step")
+        loss, kl, vFv, scale, skip, critic_skip = figures.numpy().tolist()
+        return ActorReport(loss, math.nan, kl, vFv, scale, Skip(int(skip))), Skip(int(critic_skip))
 
     def _take_steps(self, samples: Sample, packed: tf.Tensor) -> tf.Tensor:
         """Figures go in and out packed, since each tensor that crosses to or from a graph costs time."""

@@ -126,10 +126,12 @@ class PathwiseActor:
         batch = _ActorBatch(sample.inputs, slopes, tf.ones_like(means[:, :1]) * schedule.pull)
         step = self.minimizer.descend(batch, self.minimizer.gradient(batch).by_variable, max_kl, rate)
         _follow(self._averaged, self._own, schedule.averaging_rate)
-        log_std = self._policy.log_std
-        assert log_std is not None
-        log_std.assign(tf.fill(log_std.shape, schedule.log_std))
+        self.set_noise(schedule.log_std)
         return -tf.reduce_mean(values), step
+
+    def set_noise(self, log_std: Any) -> None:
+        assert self._policy.log_std is not None
+        self._policy.log_std.assign(tf.fill([self._policy.actions.size], log_std))
 
     def build(self, sample: Sample) -> None:
         self.minimizer.build(self._for_curvature(sample))

@@ -326,7 +326,7 @@ class Settings:
         "Start the noise of continuous actions at this log standard deviation.",
         SettingGroup.OBJECTIVE,
         details="It is in units in which an action's range is -1 to 1. With `replay` the noise is not "
-        "learned, but falls from this value to `min_log_std` over the budget.",
+        "learned, but falls from this value to `min_log_std` within 400,000 steps.",
         limits=Limits(least=LOG_STD_LIMITS[0], most=LOG_STD_LIMITS[1]),
         needs=(Need.FIRST_NOISE, Need.CONTINUOUS_ACTIONS),
     )
@@ -429,6 +429,7 @@ class Settings:
         SettingGroup.ACTOR,
         limits=Limits(least=0),
         zero_means="that the rate is not adapted",
+        needs=(Need.ON_POLICY,),
     )
     momentum: float = setting(
         0.0,
@@ -567,7 +568,7 @@ class Settings:
         False,
         "Keep the transitions in a buffer, and learn from samples of it with critics of actions.",
         SettingGroup.REPLAY,
-        details="It goes with the preset `replay`, and chooses that one if none is named.",
+        details="It goes with the preset `replay`.",
         scope=Scope.ARCHITECTURE,
     )
     replay_size: int = setting(

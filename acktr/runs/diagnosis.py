@@ -53,6 +53,14 @@ class _Examination:
         self.is_flat = can_tell and not self.has_fallen and late.lead_over(early) < 2
 
     def findings(self) -> Iterator[Finding]:
+        if self.settings.replay and 0 < self.progress.steps < self.settings.replay_start:
+            yield Finding(
+                "not_started",
+                f"Learning begins after {self.settings.replay_start:,} steps, and there have been only "
+                f"{self.progress.steps:,}.",
+                "Train for longer, or lower replay_start.",
+            )
+            return
         yield from self._skipped_steps()
         if self.vitals.updates < _FIRST_JUDGED_UPDATE or self.is_solved:
             return
@@ -73,11 +81,12 @@ class _Examination:
     def _skipped_steps(self) -> Iterator[Finding]:
         skipped, updates, cause = self.progress.skipped_updates, self.progress.updates, self.vitals.last_skip
         if cause and skipped > 0.05 * updates:
+            rewards_too = "" if self.settings.replay else " and normalize_rewards"
             yield Finding(
                 "skipped_steps",
                 f"{skipped:,} of {updates:,} updates were skipped, the last because {cause}.",
-                f"Look for huge observations or rewards, keep normalize_observations and normalize_rewards "
-                f"on, and try {self._smaller_steps()}.",
+                f"Look for huge observations or rewards, keep normalize_observations{rewards_too} on, "
+                f"and try {self._smaller_steps()}.",
             )
 
     def _no_reward(self) -> Iterator[Finding]:

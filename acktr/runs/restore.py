@@ -71,9 +71,10 @@ def reopen(stored: Snapshot, env: EnvLike | None, given: Mapping[str, Any]) -> t
     if task:
         now = dataclasses.replace(now, env=task.name, registration=task.registration)
     if now.task != stored.task:
-        now.progress.forget_episodes()  # their scores are another task's, and so are the buffer's transitions
-        arrays = {name: a for name, a in now.arrays.items() if not name.startswith(BUFFER_ARRAYS)}
-        now = dataclasses.replace(now, arrays=arrays)
+        now.progress.forget_episodes()  # their scores are another task's
+        if bool(now.env) == bool(stored.env):  # else one has no name, and they may well be the same
+            arrays = {name: a for name, a in now.arrays.items() if not name.startswith(BUFFER_ARRAYS)}
+            now = dataclasses.replace(now, arrays=arrays)
     if settings.steps != stored.settings.steps:
         now.progress.budget = min(now.progress.budget or settings.steps, settings.steps)
     return now, task
@@ -117,7 +118,7 @@ def make_policy(stored: Snapshot, network: Any, device: str) -> ActorCritic:
     from acktr.policies import ActorCritic
 
     rng = np.random.default_rng(seeds(settings, Stream.WEIGHTS))
-    weights = Weights(rng, stored.arrays or None, settings.initialization == "orthogonal")
+    weights = Weights(rng, stored.policy_arrays or None, settings.initialization == "orthogonal")
     with tf.device(loading.choose_device(device, is_small=settings.network == "mlp")):
         policy = ActorCritic(stored.observations, stored.actions, settings, weights, function)
     policy.masked = stored.masked

@@ -39,6 +39,10 @@ class Snapshot:
         """What must be equal for scores to be compared."""
         return self.env, self.registration, self.settings.env_kwargs, self.settings.wrappers
 
+    @property
+    def policy_arrays(self) -> dict[str, np.ndarray]:
+        return {name: array for name, array in self.arrays.items() if not name.startswith("optimizer/")}
+
     def as_config(self) -> dict[str, Any]:
         named = {key: value for key, value in (("env", self.env), ("preset", self.preset)) if value}
         return named | dataclasses.asdict(self.settings)

@@ -61,10 +61,10 @@ class RunState:
         else:
             trained = _read(user_path(init_from), lambda: fitting.make_task(env, given))
             given = fitting.with_architecture(given, trained.settings)
-            arrays = {name: a for name, a in trained.arrays.items() if not name.startswith("optimizer/")}
+            arrays = trained.policy_arrays
             task = fitting.make_task(env, given)
             show_as_trained(task, trained)
-        preset = preset or ("replay" if given.get("replay") else None)
+        preset = preset or ("replay" if given.get("replay") else None)  # as those weights need
         resolved = fitting.settings_for(task, preset, given)
         for message in fitting.idle_choices(task, preset, resolved, choices, bool(arrays)).values():
             raise InputError(message)
