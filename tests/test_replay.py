@@ -216,7 +216,8 @@ def test_another_task_and_a_new_run_begin_with_an_empty_buffer():
         assert follower.value([1]) == agent.value([1])
         assert len(stored_arrays(follower.learn(1), "later.zip")[ROWS]) == rows
     assert followers[128].state.policy.log_std.numpy() == pytest.approx(-0.7)
-    assert [finding.name for finding in followers[128].diagnose()] == ["not_started"]
+    waiting = [rows for rows, each in followers.items() if "not_started" in [f.name for f in each.diagnose()]]
+    assert waiting == [32, 128]
     assert len(ACKTR.load("agent.zip", env=Ladder()).state.optimizers()[ROWS]) == 160
     with pytest.raises(InputError, match="Ray worker"):
         agent.learn(1, ray_address="localhost:1")
@@ -256,6 +257,7 @@ def with_spaces(**given):
         (Ladder, {"shared_trunk": True}, "separate critics"),
         (Ladder, {"gamma": 1}, "gamma below 1"),
         (Ladder, {"replay_size": 10**8}, "1.86 GiB; the limit is 1.5. Lower replay_size to 80,530,636"),
+        (Ladder, {"replay_size": 100}, "at least replay_start"),
         (Ladder, {"steps": 4000}, "would end before it learns"),
         (Ladder, {"replay": False}, "Use another preset"),
         (Ladder, {"gae_lambda": 0.5}, "gae_lambda would have no effect here: it needs a preset other"),

@@ -67,6 +67,7 @@ class UpdateReport(NamedTuple):
     reward_range: tuple[float, float] = (0, 0)  # the least and the greatest raw reward
     saturated: float = 0  # as in the rollout
     final_squares: float = 0  # the sum of the squared `rewards` at terminations
+    is_waiting: bool = False  # no step was tried, as the replay buffer holds too little
 
     @classmethod
     def of(

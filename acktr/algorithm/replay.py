@@ -47,14 +47,15 @@ class ReplayLearner:
         settings = self._setup.settings
         rewards = shaped_rewards(settings, rollout.rewards)
         returns = self._remember(rollout, rewards)
-        if self.buffer.added >= settings.replay_start:
-            actor, critic_skip = self._learn(plan)
-        else:
+        if is_waiting := self.buffer.added < settings.replay_start:
             self.actor.set_noise(settings.initial_log_std)  # trained weights come with too little
             actor, critic_skip = _WAITING, Skip.NONE
+        else:
+            actor, critic_skip = self._learn(plan)
         assert rollout.std is not None
         entropy = float(np.log(rollout.std * math.sqrt(2 * math.pi * math.e)).sum())
-        return UpdateReport.of(rollout, actor._replace(entropy=entropy), critic_skip, 0.0, returns, rewards)
+        report = UpdateReport.of(rollout, actor._replace(entropy=entropy), critic_skip, 0.0, returns, rewards)
+        return report._replace(is_waiting=is_waiting)
 
     def build(self, rollout: Rollout) -> None:
         """Creates the optimizers' variables without learning, so that a checkpoint can fill them."""

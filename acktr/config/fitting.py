@@ -65,11 +65,10 @@ def settings_for(task: Task, preset: str | None, given: Mapping[str, Any]) -> Se
     require_fixed_units(task)
     name = preset_for(task, preset)
     settings = resolve_preset(name, given)
-    if settings.replay != (name == "replay"):
-        raise InputError(
-            f"The setting replay, or the agent of init_from, does not go with preset {name}. "
-            f"Use {'preset replay' if settings.replay else 'another preset'}."
-        )
+    if settings.replay and name != "replay":
+        raise InputError(f"Preset {name} cannot train with replay, nor from its weights. Use preset replay.")
+    if name == "replay" and not settings.replay:
+        raise InputError("Preset replay needs replay on, in the agent of init_from too. Use another preset.")
     return fit(task, settings, given)
 
 

@@ -27,6 +27,8 @@ def fit_replay(task: Task, settings: Settings, given: Mapping[str, Any]) -> Sett
             f"A run of {settings.steps:,} steps would end before it learns. "
             f"Raise steps, or lower replay_start from {settings.replay_start:,}."
         )
+    if settings.replay_size < settings.replay_start:
+        raise InputError(f"replay_size must be at least replay_start, which is {settings.replay_start:,}.")
     row = _FLOAT_BYTES * sum(buffer_columns(math.prod(task.observations.shape), task.actions.size))
     most = MAX_BUFFER_BYTES // row
     if given.get("replay_size", 0) > most:

@@ -53,11 +53,10 @@ class _Examination:
         self.is_flat = can_tell and not self.has_fallen and late.lead_over(early) < 2
 
     def findings(self) -> Iterator[Finding]:
-        if self.settings.replay and 0 < self.progress.steps < self.settings.replay_start:
+        if self.vitals.is_waiting:
             yield Finding(
                 "not_started",
-                f"Learning begins after {self.settings.replay_start:,} steps, and there have been only "
-                f"{self.progress.steps:,}.",
+                f"Learning waits until the replay buffer holds {self.settings.replay_start:,} transitions.",
                 "Train for longer, or lower replay_start.",
             )
             return

@@ -157,7 +157,7 @@ class Display:
             figures.append(f"eval {_shown(self._evaluation.eval_return)}{share}")
         figures += [
             f"{rate} steps/s",
-            f"KL {now.kl:.2g}",
+            "KL -" if math.isnan(now.kl) else f"KL {now.kl:.2g}",
             f"entropy {now.policy_entropy:.3g}",
             f"left {left}",
         ]

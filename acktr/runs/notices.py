@@ -29,6 +29,9 @@ class Detections:
         if not self._has_spoken:
             self._has_spoken = True
             say(f"Detected: {'; '.join(self._facts())}.")
+            if self._run.progress.vitals.is_waiting:
+                start = self._run.settings.replay_start
+                say(f"Learning begins when the replay buffer holds {start:,} transitions of this task.")
 
     def _facts(self) -> list[str]:
         policy, settings, task = self._run.policy, self._run.settings, self._run.require_task()

@@ -41,6 +41,7 @@ class Vitals:
     updates: int = 0  # those that these figures cover
     solved_at: float | None = None  # the return that the task's registration asks for
     last_skip: str = ""  # its cause
+    is_waiting: bool = False  # for the replay buffer to fill
 
     least_reward: float = 0.0  # these are raw
     greatest_reward: float = 0.0
@@ -71,6 +72,7 @@ class Vitals:
             self,
             updates=self.updates + 1,
             last_skip=report.skipped or self.last_skip,
+            is_waiting=report.is_waiting,
             least_reward=least,
             greatest_reward=greatest,
             **self._returns_after(np.array([episode.score for episode in report.episodes])),
