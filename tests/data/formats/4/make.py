@@ -1,4 +1,4 @@
-"""Writes this folder's run folders. Run it here, with commit 3b767a7 of acktr and tests/ on the path."""
+"""Writes this folder's run folders. Run it here, with commit cf4e847 of acktr and tests/ on the path."""
 
 import json
 import shutil
