@@ -16,7 +16,7 @@ from training import SEEDS, main, train, verdict
 
 TASK, GOAL, BUDGET = "HalfCheetah-v4", 5000, 300_000
 PEERS = {library: f"sac {library} {TASK} 1 {ENDLESS}" for library in ("stable_baselines3", "sbx")}
-PATIENCE = 8  # times our time, after which a peer is stopped
+PATIENCE = 6  # times our time, after which a peer is stopped
 
 
 def race(out: Path) -> list[bool]:
