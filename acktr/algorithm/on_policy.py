@@ -14,6 +14,7 @@ from acktr.algorithm.rewards import RewardScaler
 from acktr.algorithm.setup import Setup
 from acktr.algorithm.transitions import Transitions
 from acktr.config.schedules import critic_lambda, kl_share
+from acktr.curvature.state import by_path
 from acktr.runner import Rollout
 
 
@@ -90,6 +91,5 @@ class OnPolicyLearner:
             self.curiosity.build(rollout)
 
     def state(self) -> dict[str, Any]:
-        states = {"actor": self.actor.state(), "critic": self.critic.state()}
-        states["curiosity"] = self.curiosity.state() if self.curiosity else {}
-        return {f"{who}/{name}": variable for who, own in states.items() for name, variable in own.items()}
+        curiosity = self.curiosity.state() if self.curiosity else {}
+        return by_path(actor=self.actor.state(), critic=self.critic.state(), curiosity=curiosity)

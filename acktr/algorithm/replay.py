@@ -17,6 +17,7 @@ from acktr.algorithm.rewards import shaped_rewards
 from acktr.algorithm.setup import Setup
 from acktr.common.value_range import RangeFinder
 from acktr.config.schedules import ReplaySchedule, Stream, seeds
+from acktr.curvature.state import by_path
 from acktr.nets.weights import Weights
 from acktr.policies import ReplayNetworks
 from acktr.runner import Rollout
@@ -66,12 +67,8 @@ class ReplayLearner:
         self.actor.build(sample)
 
     def state(self) -> dict[str, Any]:
-        states = {
-            "fast": self._weights.variables,
-            "actor": self.actor.minimizer.state(),
-            "critic": self.critics.minimizer.state(),
-        }
-        return {f"{who}/{name}": variable for who, own in states.items() for name, variable in own.items()}
+        actor, critics = self.actor.minimizer.state(), self.critics.minimizer.state()
+        return by_path(fast=self._weights.variables, actor=actor, critic=critics)
 
     def _learn(self, plan: UpdatePlan) -> tuple[ActorReport, Skip]:
         policy, settings, lap = self._setup.policy, self._setup.settings, self._setup.stopwatch.lap
