@@ -101,6 +101,21 @@ def test_the_rate_adapts_to_the_measured_kl(rate, kl, following):
     assert rate_change(Settings(), rate, kl) == 1
 
 
+@pytest.mark.parametrize(("preset", "rate"), [("paper-mujoco", 0.03), ("a2c", 7e-4)])
+def test_the_measured_kl_holds_the_change_of_the_noise(preset, rate):
+    runner, policy = runner_for(toy_envs.Echo, preset, rollout_steps=200)
+    rollout = collect(runner)
+    report = learner_for(runner, rollout).update(rollout, UpdatePlan(0, 0, 0.005, rate, 0.99))
+    policy.refresh()
+    after = policy.behaviour()
+    shift = after.forward(rollout.inputs, rollout.states).outputs - rollout.outputs
+    ratio = (rollout.std / after.std).astype(float)
+    of_noise = np.sum((ratio**2 - 1) / 2 - np.log(ratio))
+    of_means = np.mean(np.sum((shift / after.std) ** 2, axis=1)) / 2
+    assert of_noise > 0.01 * of_means
+    assert report.actor.kl == pytest.approx(of_means + of_noise, rel=2e-3)
+
+
 def test_the_papers_recipe_learns_from_batches_of_any_size_and_resumes_its_rate():
     class Uneven(toy_envs.Echo):
         def step(self, action):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
@@ -105,9 +106,10 @@ class PolicyGradientActor:
     def _step(self, batch: Transitions, gradient: Gradient, schedule: tf.Tensor) -> tf.Tensor:
         pairs = zip(self._rates, team_mean(self._team, gradient.by_variable), strict=True)
         weighted = [tensor if rate == 1 else rate * tensor for rate, tensor in pairs]
+        measure_kl = None if self._knows_kl else self._kl_from_now(batch)
         step = self.minimizer.descend(batch, weighted, *tf.unstack(schedule))
         self._keep_noise_in_range()
-        kl = step.kl if self._knows_kl else self._measure_kl(batch)
+        kl = measure_kl() if measure_kl else step.kl
         loss, entropy = gradient.logged["loss"], gradient.logged["entropy"]
         return tf.stack([loss, entropy, kl, step.vFv, step.scale, tf.cast(step.skip, tf.float32)])
 
@@ -119,11 +121,15 @@ class PolicyGradientActor:
             floors = np.where(self._policy.actions.bounded, floor, lowest).astype(np.float32)
             log_std.assign(tf.clip_by_value(log_std, floors, highest))
 
-    def _measure_kl(self, batch: Transitions) -> tf.Tensor:
-        """Between the outputs before the step and after it. Both are taken with the new log-std."""
+    def _kl_from_now(self, batch: Transitions) -> Callable[[], tf.Tensor]:
+        """A function that measures the KL from the present policy to a later one, its noise included."""
         policy = self._policy
         if not policy.is_mlp:
             batch = batch.map(lambda rows: tf.gather(rows, np.arange(0, rows.shape[0], _KL_STRIDE)))
-        outputs = policy.networks.outputs(batch.inputs, batch.history)
-        before, after = (policy.distribution(o, batch.masks, batch.weights) for o in (batch.outputs, outputs))
-        return before.average(before.kl(after))
+        before = policy.distribution(batch.outputs, batch.masks, batch.weights)
+
+        def measure() -> tf.Tensor:
+            outputs = policy.networks.outputs(batch.inputs, batch.history)
+            return before.average(before.kl(policy.distribution(outputs, batch.masks, batch.weights)))
+
+        return measure
