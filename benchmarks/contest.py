@@ -31,17 +31,19 @@ PEERS = {  # each: the Python that it needs, and the arguments of each `pip inst
         [
             "torch==2.13.0",
             "stable-baselines3==2.9.2 sb3-contrib==2.9.2 gymnasium[mujoco] ale-py opencv-python-headless",
+            "sbx-rl==0.28.0",
         ],
     ),
-    "sac": (sys.executable, ["torch==2.13.0", "stable-baselines3==2.9.2 sbx-rl==0.28.0 gymnasium[mujoco]"]),
+    "rlgames": (sys.executable, ["torch==2.13.0", "rl-games==1.6.5 envpool==1.2.5"]),
 }
+PEER_OF = {"sb2": "sb2", "sb3": "sb3", "sac": "sb3", "rlgames": "rlgames"}  # by script
 
 
 def interpreter(script: str, environments: Path) -> Path:
     """A peer's own Python, which is set up from PyPI on first use."""
-    if script not in PEERS:
+    if script not in PEER_OF:
         return Path(sys.executable)
-    (base, installs), folder = PEERS[script], environments.absolute() / script
+    (base, installs), folder = PEERS[PEER_OF[script]], environments.absolute() / PEER_OF[script]
     if not (folder / "ready").exists():
         subprocess.check_call([base, "-m", "venv", "--clear", folder])
         for arguments in installs:

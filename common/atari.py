@@ -12,7 +12,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from acktr.common.cores import usable_cores
+from acktr.common.cores import simulator_threads
 from acktr.common.vector import Environments, Step
 
 FRAME_STACK = 4
@@ -73,14 +73,15 @@ class AleEnvironments(Environments):
         self._seeds, self.count = np.array(seeds), len(seeds)
         options = {key: value for key, value in spec.kwargs.items() if key in _EMULATOR_OPTIONS}
         # episodic_life stays off, as ale-py would restart the whole game at the first lost life.
-        self._games = AtariVectorEnv(
-            num_envs=self.count,
-            num_threads=min(self.count, usable_cores()),
-            autoreset_mode="SameStep",
-            reward_clipping=False,
-            frameskip=_frame_skip(spec),
-            **options,
-        )
+        with simulator_threads(self.count) as threads:
+            self._games = AtariVectorEnv(
+                num_envs=self.count,
+                num_threads=threads,
+                autoreset_mode="SameStep",
+                reward_clipping=False,
+                frameskip=_frame_skip(spec),
+                **options,
+            )
         self._has_fire = self._games.ale.get_action_set()[_FIRE].name == "FIRE"
         self._life_lost = np.zeros(self.count, bool)
 

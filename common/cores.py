@@ -1,4 +1,4 @@
-"""How many cores this process may use."""
+"""How many cores this process may use, and which of them its simulators' threads get."""
 
 import contextlib
 import math
@@ -30,6 +30,27 @@ def usable_cores() -> int:
 def thread_limits(cores: int) -> dict[str, str]:
     """Environment variables that size the libraries' thread pools, which follow only the affinity."""
     return dict.fromkeys(_POOL_SIZES, str(cores))
+
+
+@contextlib.contextmanager
+def simulator_threads(environments: int) -> Iterator[int]:
+    """Gives the number of threads for a pool that the block makes, and then deals the cores out to them.
+
+    Linux often wakes such threads on one core, where they take turns. Each keeps a choice among its own
+    cores, so that runs on a large machine do not pile up on the first few.
+    """
+    count, before = min(environments, usable_cores()), set(thread_ids())
+    yield count
+    workers = [thread for thread in thread_ids() if thread not in before][-count:]  # a pool starts them last
+    cores = core_ids()
+    for index, thread in enumerate(workers):
+        with contextlib.suppress(OSError):  # a sandbox may forbid it, which only costs time
+            os.sched_setaffinity(thread, cores[index % len(cores) :: len(workers)])
+
+
+def thread_ids() -> list[int]:
+    """This process's, from the oldest. Only Linux tells."""
+    return [int(task.name) for task in (_OWN_PROCESS / "task").glob("*")]
 
 
 def _quotas() -> Iterator[int]:

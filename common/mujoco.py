@@ -6,14 +6,14 @@ import importlib.util
 import operator
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from acktr.common.cores import usable_cores
+from acktr.common.cores import simulator_threads
 from acktr.common.vector import Environments, Step
 from acktr.errors import InputError
 from acktr.runtime.loading import load_library
@@ -55,6 +55,14 @@ def envpool_installed() -> bool:
 def load_envpool() -> Any:
     _why_envpool_cannot_draw()
     return load_library("envpool")
+
+
+def open_pool(task_id: str, seeds: Sequence[int], arguments: Mapping[str, Any]) -> Any:
+    """One of EnvPool's environments for each seed."""
+    envpool = load_envpool()
+    with simulator_threads(len(seeds)) as threads:
+        sizes = {"num_envs": len(seeds), "num_threads": threads}
+        return envpool.make(task_id, env_type="gymnasium", env_seed=list(seeds), **sizes, **arguments)
 
 
 def require_envpool_can_draw() -> None:
@@ -141,15 +149,7 @@ class EnvPoolEnvironments(Environments):
     backend = "envpool"
 
     def __init__(self, spec: EnvSpec, seeds: Sequence[int]) -> None:
-        self.count = len(seeds)
-        self._pool = load_envpool().make(
-            spec.id,
-            env_type="gymnasium",
-            num_envs=self.count,
-            num_threads=min(self.count, usable_cores()),
-            env_seed=list(seeds),
-            **stock_arguments(spec),
-        )
+        self.count, self._pool = len(seeds), open_pool(spec.id, seeds, stock_arguments(spec))
         self._ids = self._pool.all_env_ids
         self._fields = operator.itemgetter(
             *map(self._pool._state_keys.index, ("obs", "reward", "done", "trunc"))

@@ -11,7 +11,6 @@ from gymnasium.envs.registration import EnvSpec
 
 from acktr.common import mujoco
 from acktr.common.atari import lost_life
-from acktr.common.cores import usable_cores
 from acktr.common.infos import InfoReader, info_of
 from acktr.common.observations import row_of
 from acktr.common.vector import Environments, Interface, Step
@@ -197,14 +196,7 @@ class PooledGame:
 def _open_pool(task_id: str, seeds: Sequence[int], arguments: Mapping[str, Any]) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*precision lowered")  # of its spaces' bounds
-        pool = mujoco.load_envpool().make(
-            task_id,
-            env_type="gymnasium",
-            num_envs=len(seeds),
-            num_threads=min(len(seeds), usable_cores()),
-            env_seed=list(seeds),
-            **arguments,
-        )
+        pool = mujoco.open_pool(task_id, seeds, arguments)
         _ = pool.observation_space, pool.action_space  # they are built at their first use
     return pool
 

@@ -1,11 +1,14 @@
 """EnvPool stands in only for tasks that it steps as Gymnasium does."""
 
 import contextlib
+import os
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from acktr.common import mujoco
+from acktr.common import cores, mujoco
 from acktr.common.task import Task
 
 pytestmark = [
@@ -64,3 +67,25 @@ def test_envpool_and_gymnasium_start_episodes_alike(name):
     spread = np.hypot(ours.std(0), theirs.std(0))
     assert np.all(np.abs(ours.mean(0) - theirs.mean(0)) <= 5 * spread / np.sqrt(400) + 1e-6)
     np.testing.assert_allclose(ours.std(0), theirs.std(0), rtol=0.4, atol=1e-6)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(cores.core_ids()) < 2, reason="needs two cores on Linux")
+@pytest.mark.parametrize("name", ["Ant-v5", "envpool:HopperStand-v1", "PongNoFrameskip-v4"])
+def test_the_threads_that_simulate_share_out_the_cores(name, monkeypatch):
+    monkeypatch.setenv("ACKTR_CORES", "2")
+    task, allowed = Task(name), os.sched_getaffinity(0)
+    mujoco.load_envpool()
+    before = set(cores.thread_ids())
+    with contextlib.closing(task.open("auto", 4, np.random.SeedSequence(0))) as environments:
+        environments.reset()
+        actions = task.actions.decode(np.zeros((4, 1 if task.actions.classes else task.actions.size)))
+        for _ in range(200):
+            environments.step(actions)
+        busiest = sorted(set(cores.thread_ids()) - before, key=nanoseconds_run)[-2:]
+        first, second = map(os.sched_getaffinity, busiest)
+    assert not first & second
+    assert first | second == allowed == os.sched_getaffinity(0)
+
+
+def nanoseconds_run(thread):
+    return int(Path(f"/proc/self/task/{thread}/schedstat").read_text().split()[0])

@@ -112,8 +112,8 @@ def test_the_measured_kl_holds_the_change_of_the_noise(preset, rate):
     ratio = (rollout.std / after.std).astype(float)
     of_noise = np.sum((ratio**2 - 1) / 2 - np.log(ratio))
     of_means = np.mean(np.sum((shift / after.std) ** 2, axis=1)) / 2
-    assert of_noise > 0.01 * of_means
-    assert report.actor.kl == pytest.approx(of_means + of_noise, rel=2e-3)
+    assert of_noise > 3e-3 * of_means  # or the tolerance below would hide it
+    assert report.actor.kl == pytest.approx(of_means + of_noise, rel=1e-3)
 
 
 def test_the_papers_recipe_learns_from_batches_of_any_size_and_resumes_its_rate():
