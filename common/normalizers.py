@@ -7,7 +7,6 @@ import numpy as np
 from acktr.runtime.team import ALONE, Team
 
 LIMIT = 10.0  # standard deviations
-_LOWEST, _HIGHEST = np.array(-LIMIT), np.array(LIMIT)  # which NumPy need not convert at each step
 _RESOLUTION = 1e-12  # a smaller deviation, relative to the mean, is the rounding of a constant
 
 
@@ -50,11 +49,12 @@ class RunningMoments:
 
         A feature that has never varied is 0, whatever its value is now: it has no unit to be measured in.
         """
-        scores = (rows - self._mean_row) * self.inverse_std
-        inside = np.minimum(np.maximum(scores, _LOWEST), _HIGHEST)
-        if not clip and np.count_nonzero(excess := scores - inside):
-            inside += np.copysign(np.log1p(np.abs(excess)), excess)
-        return inside.astype(np.float32)
+        scores = rows - self._mean_row
+        scores *= self.inverse_std
+        if np.count_nonzero(is_far := np.abs(scores) > LIMIT):
+            far = scores[is_far]
+            scores[is_far] = np.copysign(LIMIT if clip else LIMIT + np.log1p(np.abs(far) - LIMIT), far)
+        return scores.astype(np.float32)
 
     def state(self) -> dict[str, np.ndarray]:
         return {"count": self.count, "mean": self.mean, "variance": self.variance}
