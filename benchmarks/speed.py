@@ -1,6 +1,6 @@
 """Times acktr, its peers and the bare environments side by side. Linux only; time nothing else meanwhile.
 
-python benchmarks/speed.py halfcheetah walker ant robot pong recipes start-up race
+python benchmarks/speed.py halfcheetah halfcheetah-v5 walker ant robot pong recipes start-up race
 
 The peers are installed under --out on first use. stable-baselines needs python3.7, or its path in PYTHON37.
 """
@@ -52,14 +52,16 @@ def faster(found: Rates, *names: str) -> Sequence[float]:
 
 def halfcheetah(out: Path) -> list[bool]:
     task = f"HalfCheetah-v4 1 {ENDLESS}"  # the newest version that stable-baselines' Python can have
-    peers = {name: f"sb3 {name} {task}" for name in ("ppo-1", "ppo-16", "trpo", "a2c")}
+    peers = {name: f"sb3 {name} {task}" for name in ("ppo-1", "ppo-16", "trpo", "a2c", "sbx", "sbx-quick")}
+    peers |= {"sb2-acktr": f"sb2 {task}", "rl_games": f"rlgames {task}"}
     ours = {"acktr": f"ours {task}", "limit": "limit HalfCheetah-v4 16 auto"}
-    found = rates({**ours, "sb2-acktr": f"sb2 {task}", **peers}, out)
+    found = rates(ours | peers, out, seconds=2)
     return [
         ratio("HalfCheetah over the limit", found["acktr"], found["limit"], least=0.6),
         ratio("HalfCheetah over stable-baselines' ACKTR", found["acktr"], found["sb2-acktr"], least=4),
         ratio("HalfCheetah over the faster PPO", found["acktr"], faster(found, "ppo-1", "ppo-16"), least=10),
-        *against_limit("HalfCheetah-v5", ["auto"], 0.6, out),
+        ratio("HalfCheetah over SBX's PPO", found["acktr"], faster(found, "sbx", "sbx-quick"), least=1),
+        ratio("HalfCheetah over rl_games", found["acktr"], found["rl_games"], least=1),
     ]
 
 
@@ -73,11 +75,13 @@ def pong(out: Path) -> list[bool]:
     task = f"PongNoFrameskip-v4 1 {ENDLESS}"
     ours = {"acktr": f"ours {task}", "no-curvature": f"ours {task} curvature=none"}
     others = {"limit": "limit PongNoFrameskip-v4 32 auto", "a2c": f"sb3 a2c {task}", "ppo": f"sb3 ppo {task}"}
+    others["rl_games"] = f"rlgames {task}"
     warm_up = 80 * 640  # past the frequent early decompositions
     found = rates(ours | others, out, seconds=10, rounds=3, warm_up=warm_up)
     return [
         ratio("Pong over A2C", found["acktr"], found["a2c"], least=2.5),
         ratio("Pong over PPO", found["acktr"], found["ppo"], least=4),
+        ratio("Pong over rl_games", found["acktr"], found["rl_games"], least=1),
         ratio("Pong: cost of K-FAC", found["no-curvature"], found["acktr"], most=1.15),
     ]
 
@@ -109,6 +113,7 @@ def start_up(out: Path) -> list[bool]:
 
 BENCHMARKS = {
     "halfcheetah": halfcheetah,
+    "halfcheetah-v5": lambda out: against_limit("HalfCheetah-v5", ["auto"], 0.6, out),
     "walker": lambda out: against_limit("Walker2d-v5", ["auto"], 0.75, out),
     "ant": lambda out: against_limit("Ant-v5", ["auto"], 0.75, out),
     "robot": lambda out: against_limit("robot:Courier-v0", ["serial", "workers"], 0.8, out),
