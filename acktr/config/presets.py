@@ -69,6 +69,7 @@ _REPLAY = {
     "background_decomposition": False,
     "critic_hidden_sizes": (128, 128),
     "critic_activation": "normalized_relu",
+    "critic_steps": 8,
     "critic_learning_rate": 0.25,
     "critic_max_kl": 0.03,
     "critic_damping": 0.001,

@@ -22,6 +22,7 @@ _FAR_SIGHTED_RUN = 300_000  # steps, from which a run may have that horizon
 _LONG_RUN = 1_000_000  # steps, from which max_kl_per_action holds as it is
 _LEAST_SHARE = 0.002  # of the KL bound; far below it, rounding would decide a measured KL
 _NOISY_STEPS = 400_000  # the most that replay takes to lower its noise
+_PULLED_STEPS = 70_000  # the most in which the pull on a new actor falls by a factor of e
 _AVERAGED_SHARE = 0.04  # of a run with replay, at its end
 _MEMORY = 50  # updates, of the moving averages
 _CALM_VARIANCE = 1e-4  # of advantages from normalised rewards; less is mostly the critic's error
@@ -127,7 +128,7 @@ class ReplaySchedule(NamedTuple):
         noisy = max(1 - steps / min(budget, _NOISY_STEPS), 0)
         last = min(math.exp(settings.min_log_std), first)
         # A new actor would rush to the bounds, and keep the first gait that it found there.
-        novelty = math.exp(-max(experience - settings.replay_start, 0) / min(budget / 15, 20_000))
+        novelty = math.exp(-max(experience - settings.replay_start, 0) / min(budget / 15, _PULLED_STEPS))
         # The last steps' noise is averaged out. Before, acting with an average would slow learning.
         averaged_updates = _AVERAGED_SHARE * budget / settings.batch_size
         return cls(
