@@ -179,7 +179,7 @@ def test_a_seed_gives_one_run_however_it_is_split():
     expected = stored_arrays(whole.learn(), "whole.zip")
     np.testing.assert_equal(stored_arrays(split.learn(96).learn(544), "split.zip"), expected)
     assert expected["optimizer/actor/descent/iterations"] == (640 - 128) // 32 + 1
-    assert expected["optimizer/critic/descent/iterations"] == 4 * ((640 - 128) // 32 + 1)
+    assert expected["optimizer/critic/descent/iterations"] == 8 * ((640 - 128) // 32 + 1)
 
 
 def test_a_killed_run_resumes_with_its_buffer():
