@@ -21,7 +21,7 @@ PATIENCE = 6  # times our time, after which a peer is stopped
 
 def race(out: Path) -> list[bool]:
     """Steps per second once all are learning, and then the time to a score, start-up included."""
-    found = rates({"acktr": f"ours {TASK} 1 {ENDLESS} preset=replay", **PEERS}, out, warm_up=8192)
+    found = rates({"acktr": f"ours {TASK} 1 {BUDGET} preset=replay", **PEERS}, out, warm_up=8192)
     times = [arrival(f"ours {TASK} {seed} {BUDGET} preset=replay", math.inf, out) for seed in SEEDS]
     ours = statistics.median(times)
     limit = PATIENCE * min(ours, 600)

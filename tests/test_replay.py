@@ -179,7 +179,7 @@ def test_a_seed_gives_one_run_however_it_is_split():
     expected = stored_arrays(whole.learn(), "whole.zip")
     np.testing.assert_equal(stored_arrays(split.learn(96).learn(544), "split.zip"), expected)
     assert expected["optimizer/actor/descent/iterations"] == (640 - 128) // 32 + 1
-    assert expected["optimizer/critic/descent/iterations"] == 8 * ((640 - 128) // 32 + 1)
+    assert expected["optimizer/critic/descent/iterations"] == 4 * ((640 - 128) // 32 + 1)
 
 
 def test_a_killed_run_resumes_with_its_buffer():
@@ -267,6 +267,19 @@ def with_spaces(**given):
 def test_what_it_cannot_do_is_refused_with_the_reason(env, settings, reason):
     with pytest.raises(InputError, match=reason):
         ACKTR(env, **{"preset": "replay", **settings})
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"), [({"steps": 5e5}, 4), ({"steps": 6e5}, 8), ({}, 8), ({"critic_steps": 4}, 4)]
+)
+def test_a_long_run_takes_more_critic_steps_unless_their_number_is_given(given, expected):
+    assert ACKTR("Pendulum-v1", preset="replay", **given).settings.critic_steps == expected
+
+
+def test_a_run_keeps_its_critic_steps_when_its_budget_grows():
+    ACKTR("Pendulum-v1", steps=256, **SMALL).learn().save("short.zip")
+    longer = ACKTR.load("short.zip").learn(600_000, callback=lambda metrics: False)
+    assert (longer.settings.steps, longer.settings.critic_steps) == (600_256, 4)
 
 
 def test_the_default_buffer_shrinks_to_the_limit():

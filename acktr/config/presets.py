@@ -69,12 +69,13 @@ _REPLAY = {
     "background_decomposition": False,
     "critic_hidden_sizes": (128, 128),
     "critic_activation": "normalized_relu",
-    "critic_steps": 8,
     "critic_learning_rate": 0.25,
     "critic_max_kl": 0.03,
     "critic_damping": 0.001,
     "log_interval": 4,
 }
+# In a short run, Humanoid does better without these, and the other robots learn in two thirds of the time.
+_LONG_REPLAY_STEPS, _LONG_REPLAY = 500_000, {"critic_steps": 8}
 _SHARED_CNN = {
     "num_envs": 32,
     "rollout_steps": 20,
@@ -220,6 +221,8 @@ def resolve_preset(preset: str, values: Mapping[str, Any]) -> Settings:
     layers |= {f"critic_{name}": value for name, value in layers.items()}
     is_own = network == PRESETS[preset].get("network", "mlp")  # a preset's layers are for its own network
     recipe = {**layers, **PRESETS[preset]} if is_own else {**PRESETS[preset], **layers}
+    if preset == "replay" and checked_settings(values).get("steps", Settings.steps) > _LONG_REPLAY_STEPS:
+        recipe |= _LONG_REPLAY
     return Settings(**checked_settings({**recipe, **unadapted(values, recipe), **values}))
 
 

@@ -726,6 +726,7 @@ class Settings:
         4,
         "Let the critic take this many steps in each update.",
         SettingGroup.CRITIC,
+        details="The preset `replay` takes 8 if a new agent's `steps` are above 500,000.",
         limits=Limits(least=1, most=100),
         needs=(Need.SEPARATE_CRITIC,),
     )

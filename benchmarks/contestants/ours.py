@@ -18,7 +18,7 @@ PAUSE = 7  # after so many none is under way, so none goes on in the background 
 def main(env: str, seed: str, steps: str, *assignments: str) -> None:
     settings = {key: parse_value(value) for key, value in (text.split("=") for text in assignments)}
     every_update = settings.pop("every_update", False)
-    agent, turns = ACKTR(env, seed=int(seed), **settings), Turns()
+    agent, turns = ACKTR(env, seed=int(seed), steps=int(steps), **settings), Turns()
 
     @functools.cache
     def monitor() -> TextIO:
@@ -31,7 +31,7 @@ def main(env: str, seed: str, steps: str, *assignments: str) -> None:
             turns.after_update(metrics.total_timesteps, timings=agent.timings)
 
     with tempfile.TemporaryDirectory() as folder:
-        agent.learn(int(steps), out=folder, callback=take_turns, allow_workers=True)
+        agent.learn(out=folder, callback=take_turns, allow_workers=True)
 
 
 if __name__ == "__main__":
