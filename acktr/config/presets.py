@@ -74,7 +74,7 @@ _REPLAY = {
     "critic_damping": 0.001,
     "log_interval": 4,
 }
-# In a short run, Humanoid does better without these, and the other robots learn in two thirds of the time.
+# More steps raise most robots' last scores. In a short run, they leave Humanoid's last policy less steady.
 _LONG_REPLAY_STEPS, _LONG_REPLAY = 500_000, {"critic_steps": 8}
 _SHARED_CNN = {
     "num_envs": 32,
