@@ -26,8 +26,7 @@ class Pixels(gym.ObservationWrapper[Any, Any, Any]):
             if self._camera.viewer:  # Gymnasium would draw in the context of the last environment to be made
                 self._camera.viewer.make_context_current()
             else:
-                self._camera.render("rgb_array")
-                mujoco.draw_plainly(self._camera.viewer)
+                mujoco.open_plain_viewer(self._camera)
             return self._camera.render("rgb_array")
         except Exception as error:
             raise InputError(f"{mujoco.NO_OPENGL} ({describe(error)})") from error

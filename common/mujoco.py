@@ -3,6 +3,7 @@
 import ctypes.util
 import functools
 import importlib.util
+import math
 import operator
 import os
 import sys
@@ -32,6 +33,8 @@ _MODULES = {
     "Walker2d": "walker2d",
 }
 _SEE_CONTACTS = ("Humanoid", "HumanoidStandup")  # by default, EnvPool gives their v4 zeros for these forces
+# How finely round shapes, boxes and shadows are drawn, in a picture of that many pixels across.
+_DETAIL, _DETAIL_WIDTH = {"numslices": 8, "numstacks": 2, "numquads": 1, "shadowsize": 0}, 42
 NO_OPENGL = "MuJoCo cannot render here. On Debian or Ubuntu, run: sudo apt install libegl1 libgl1-mesa-dri"
 
 
@@ -138,11 +141,21 @@ def own_camera(env: Any, size: int) -> Any:
     return MujocoRenderer(env.model, env.data, config, size, size, camera_id=track)
 
 
-def draw_plainly(viewer: Any) -> None:
-    """Shadows and reflections take most of a software renderer's time."""
+def open_plain_viewer(camera: Any) -> None:
+    """Shadows, reflections and facets smaller than a pixel would take most of a software renderer's time."""
     import mujoco
 
-    viewer.scn.flags[[mujoco.mjtRndFlag.mjRND_SHADOW.value, mujoco.mjtRndFlag.mjRND_REFLECTION.value]] = 0
+    quality = camera.model.vis.quality  # a viewer reads it only as it opens
+    usual = {name: getattr(quality, name) for name in _DETAIL}
+    try:
+        for name, count in _DETAIL.items():
+            setattr(quality, name, min(usual[name], math.ceil(count * camera.width / _DETAIL_WIDTH)))
+        camera.render("rgb_array")
+    finally:
+        for name, count in usual.items():
+            setattr(quality, name, count)
+    effects = mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION
+    camera.viewer.scn.flags[[effect.value for effect in effects]] = 0
 
 
 class EnvPoolEnvironments(Environments):

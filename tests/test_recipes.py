@@ -180,3 +180,16 @@ def test_each_robot_sees_its_own_pixels():
     assert images[0].shape == (42, 42, 3)
     np.testing.assert_array_equal(images[:2], images[:1:-1])
     assert not np.array_equal(images[0], images[1])
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("EGL"), reason="needs libegl1 and libgl1-mesa-dri")
+def test_coarse_facets_hardly_show_in_the_pixels_and_do_not_reach_the_robots_own_camera(monkeypatch):
+    def picture():
+        with make_task("HalfCheetah-v4", {"wrappers": ["acktr.wrappers:Pixels"]}).make_env() as env:
+            image, quality = env.reset(seed=0)[0], env.unwrapped.model.vis.quality
+            assert (quality.numslices, quality.shadowsize) == (28, 4096)
+            return image.astype(float)
+
+    coarse = picture()
+    monkeypatch.setattr("acktr.common.mujoco._DETAIL", {})
+    assert 0 < np.abs(coarse - picture()).mean() < 1
