@@ -1,5 +1,6 @@
 """Running moments, and the standardisation of observations by them."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,8 +19,13 @@ class Moments(NamedTuple):
     @classmethod
     def of(cls, rows: np.ndarray, team: Team, dtype: type = np.float64) -> Self:
         """Those of the whole team's rows."""
+        return cls.later(rows, team, dtype)()
+
+    @classmethod
+    def later(cls, rows: np.ndarray, team: Team, dtype: type = np.float64) -> Callable[[], Self]:
+        """`of`, with no message of its own if the team exchanges anything meanwhile."""
         own = cls(len(rows), rows.mean(axis=0, dtype=dtype), rows.var(axis=0, dtype=dtype))
-        return team.join(own, cls.merge)
+        return team.join_later(own, cls.merge)
 
     def merge(self, other: Self) -> Self:
         """After Chan, Golub and LeVeque."""
@@ -37,7 +43,9 @@ class RunningMoments:
         self.set_state({"count": np.zeros(()), "mean": np.zeros(shape), "variance": np.zeros(shape)})
 
     def update(self, rows: np.ndarray, team: Team = ALONE) -> None:
-        moments = Moments.of(rows, team)
+        self.add(Moments.of(rows, team))
+
+    def add(self, moments: Moments) -> None:
         if self.count:
             moments = Moments(self.count, self.mean, self.variance).merge(moments)
         self.set_state(

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from acktr.common.normalizers import RunningMoments
+from acktr.common.normalizers import Moments, RunningMoments
 from acktr.runtime.team import ALONE, Team
 
 _LARGEST_VALUE = 10  # the mean return in units of the scale. A critic takes long to get further from zero.
@@ -118,11 +118,12 @@ class RewardNormalizer:
         for t, (reward, goes_on) in enumerate(zip(units.earned(rewards) * valid, ~ended, strict=True)):
             returns[t] = gamma * self._returns + reward
             self._returns = returns[t] * goes_on
-        units.returns.update(returns.ravel(), team)
+        moments = Moments.later(returns.ravel(), team)
         if not units.lifetimes.vary:
             total, count = team.join(np.array([units.earned(rewards[valid]).sum(), valid.sum()]), np.add)
             weight = -np.expm1(-count * (1 - gamma) / _PROGRESS_MEMORY)
             units.progress += float(weight * (total / count - units.progress))
+        units.returns.add(moments())
         if not units.has_signal:
             # Any constant is then the same task. A cost lowers the values of the states that are visited,
             # so new states look better, and the policy explores.

@@ -52,6 +52,23 @@ def test_all_members_get_the_whole_batchs_figures_to_the_bit_in_few_messages(siz
     assert np.bincount(senders, minlength=1).max() <= 3 * math.ceil(math.log2(size))
 
 
+def test_a_later_join_travels_with_the_next_one_or_else_alone():
+    boxes, sent = [Mailbox(), Mailbox()], []
+
+    def send(to, label, value):
+        sent.append(value)
+        boxes[to].put(label, value)
+
+    def member(rank):
+        team = Exchange(rank, 2, 2, boxes[rank], send)
+        early = team.join_later([rank], operator.add)
+        return team.join(rank + 1, max), early(), early(), team.join_later(rank + 5, min)()
+
+    with futures.ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(member, range(2))) == [(2, [0, 1], [0, 1], 5)] * 2
+    assert sorted(map(len, sent)) == [1, 1, 2, 2]
+
+
 def test_closing_a_mailbox_ends_the_wait():
     box = Mailbox()
     with futures.ThreadPoolExecutor(1) as thread:
@@ -149,3 +166,4 @@ def test_a_letter_is_cut_into_pages_unless_they_would_not_fit_in_one_call():
     assert b"".join(pages(small)) == small
     assert max(map(len, pages(small))) < 100_000  # Ray's max_direct_call_object_size
     assert pages(large) == [large]
+    assert pages(b"abcde", 4) == [b"ab", b"cd", b"e", b""]

@@ -50,9 +50,11 @@ class LocalTrainer:
         policy = self._setup.policy
         with tf.device(policy.device):
             rollout = self._collect(plan, interruptible)
+            seen = rollout.observations, rollout.environments, self._setup.team
+            adapt = None if rollout.is_normalized else policy.preprocessor.adaptation(*seen)
             report = self._learn(rollout, plan)
-        if not rollout.is_normalized:  # only now, as the update must see the inputs that the actions saw
-            policy.preprocessor.adapt(rollout.observations, rollout.environments, self._setup.team)
+        if adapt:  # only now, as the update must see the inputs that the actions saw
+            adapt()
         policy.refresh()
         return report
 

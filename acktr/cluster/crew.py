@@ -14,6 +14,7 @@ from ray.exceptions import RayError
 
 from acktr.algorithm.interface import Interruptible, UpdatePlan, UpdateReport
 from acktr.cluster.connection import Connection, connect
+from acktr.cluster.member import Answer, page_count
 from acktr.cluster.project import Project, Work
 from acktr.cluster.roster import START_SECONDS, Lost, Roster, look_for_signal
 from acktr.common.cores import usable_cores
@@ -52,6 +53,8 @@ class Crew:
             raise InputError(message) from error
         self._policy, self._stopwatch = run.policy, run.stopwatch
         self._address, self._settings = address, settings
+        # One more page is for the report. With it there are several, which Ray returns as a list.
+        self._answer_pages = page_count(sum(array.nbytes for array in run.policy.arrays().values())) + 1
         # The task travels in the recipe, and evaluations stay here.
         theirs = dataclasses.replace(settings, wrappers=(), eval_env="")
         self._start = dataclasses.replace(start, arrays={}, settings=theirs)
@@ -78,7 +81,13 @@ class Crew:
 
     def update(self, plan: UpdatePlan, interruptible: Interruptible) -> UpdateReport:
         look_for_signal(interruptible)  # here no member is in the middle of an update
-        answers = self._insist(lambda member: member.update.remote(plan), plan.steps, interruptible)
+        count = self._answer_pages
+        letters = self._insist(
+            lambda member: member.update.options(num_returns=count).remote(plan, count),
+            plan.steps,
+            interruptible,
+        )
+        answers = [Answer.read(letter) for letter in letters]
         self._policy.assign(answers[0].policy)
         self._policy.masked, self._has_learned = any(answer.masked for answer in answers), True
         self._stopwatch.lap("other", answers[0].seconds)

@@ -4,6 +4,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from acktr.common.stopwatch import Stopwatch
@@ -38,6 +39,13 @@ class Mailbox:
             self._changed.notify()
 
 
+@dataclass
+class _Rider:
+    value: Any  # this member's, until it is joined
+    combine: Callable[[Any, Any], Any]
+    is_joined: bool = False
+
+
 class Exchange(Team):
     """`send(rank, label, value)` puts a value into that member's mailbox, and need not wait."""
 
@@ -51,13 +59,32 @@ class Exchange(Team):
     ) -> None:
         super().__init__(rank, size, environments)
         self._mailbox, self._send, self._numbers = mailbox, send, itertools.count()
+        self._riders: list[_Rider] = []
         self.stopwatch = Stopwatch()
 
     def join(self, own: T, combine: Callable[[T, T], T]) -> T:
-        started = time.perf_counter()
-        joined = self._exchange(own, combine)
+        return self.join_later(own, combine)()
+
+    def join_later(self, own: T, combine: Callable[[T, T], T]) -> Callable[[], T]:
+        self._riders.append(rider := _Rider(own, combine))
+
+        def result() -> T:
+            if not rider.is_joined:
+                self._join_riders()
+            return rider.value
+
+        return result
+
+    def _join_riders(self) -> None:
+        """In one message."""
+        riders, self._riders, started = self._riders, [], time.perf_counter()
+
+        def combine(these: list[Any], those: list[Any]) -> list[Any]:
+            return [rider.combine(*pair) for rider, *pair in zip(riders, these, those, strict=True)]
+
+        for rider, value in zip(riders, self._exchange([r.value for r in riders], combine), strict=True):
+            rider.value, rider.is_joined = value, True
         self.stopwatch.set_aside("waiting", time.perf_counter() - started)
-        return joined
 
     def _exchange(self, own: T, combine: Callable[[T, T], T]) -> T:
         rank, number, levels = self.rank, next(self._numbers), self.size.bit_length() - 1

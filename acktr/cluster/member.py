@@ -1,10 +1,11 @@
 """A worker: a Ray actor around the same trainer that a lone process has."""
 
 import contextlib
+import math
 import os
 import pickle
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import ray
@@ -22,11 +23,15 @@ from acktr.runtime import loading
 _PAGE_BYTES, _MOST_PAGES = 96_000, 100  # Ray sends arguments of up to 100 KiB, 10 MiB in all, with the call
 
 
-def pages(letter: bytes) -> list[bytes]:
-    """Pieces that travel with the call. Fetching one from another node's object store takes much longer."""
-    if len(letter) > _PAGE_BYTES * _MOST_PAGES:
-        return [letter]
-    return [letter[start : start + _PAGE_BYTES] for start in range(0, len(letter), _PAGE_BYTES)]
+def page_count(size: int) -> int:
+    """Pages travel with a call or its answer. Fetching from another node's object store takes much longer."""
+    return 1 if size > _PAGE_BYTES * _MOST_PAGES else math.ceil(size / _PAGE_BYTES)
+
+
+def pages(letter: bytes, count: int | None = None) -> list[bytes]:
+    count = count or page_count(len(letter))
+    length = math.ceil(len(letter) / count)
+    return [letter[page * length : (page + 1) * length] for page in range(count)]
 
 
 class Answer(NamedTuple):
@@ -34,6 +39,10 @@ class Answer(NamedTuple):
     seconds: dict[str, float]  # by phase
     masked: bool
     policy: Mapping[str, np.ndarray]  # from the first member only, as all have the same
+
+    @classmethod
+    def read(cls, letter: Sequence[bytes]) -> Self:
+        return pickle.loads(b"".join(letter))
 
 
 @ray.remote(concurrency_groups={"mail": 1}, enable_task_events=False)
@@ -75,13 +84,14 @@ class Member:
         self._trainer.start(backend, stored.progress.steps)
         threadpool_limits(1, "blas")
 
-    def update(self, plan: UpdatePlan) -> Answer:
+    def update(self, plan: UpdatePlan, count: int) -> list[bytes]:
+        """Its `Answer`, in that many pages."""
         stopwatch = self._team.stopwatch
         stopwatch.clear()
         report = self._trainer.update(plan, contextlib.nullcontext)
         policy = {} if self._team.rank else self._policy.arrays()
         stopwatch.lap("other")
-        return Answer(report, stopwatch.seconds, self._policy.masked, policy)
+        return pages(pickle.dumps(Answer(report, stopwatch.seconds, self._policy.masked, policy)), count)
 
     def reach(self, letter: bytes) -> list[Any] | InputError:
         """A refusal is an answer too, so that the team outlives it."""

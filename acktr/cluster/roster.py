@@ -68,17 +68,21 @@ class Roster:
     def gather(
         self, calls: Sequence[Any], interruptible: Interruptible, extra_seconds: float = 0
     ) -> list[Any]:
-        """Raises the first failure, since the other members would wait for the failed one for ever."""
-        pending, deadline = list(calls), time.monotonic() + self._patience + extra_seconds
+        """Raises the first failure, since the other members would wait for the failed one for ever.
+
+        A call may be a list of references, which are all ready at once.
+        """
+        by_first = {call[0] if isinstance(call, list) else call: call for call in calls}
+        pending, deadline = list(by_first), time.monotonic() + self._patience + extra_seconds
         results: dict[Any, Any] = {}
         while pending:
             done, pending = ray.wait(pending, timeout=1)
-            results |= {call: _result(call) for call in done}
+            results |= {first: _result(by_first[first]) for first in done}
             if not done:
                 look_for_signal(interruptible)
                 if time.monotonic() > deadline:
                     raise Lost(f"It has not answered for {self._patience:g} seconds (env_timeout).")
-        return [results[call] for call in calls]
+        return [results[first] for first in by_first]
 
     def call_off(self) -> None:
         for member in self.members:

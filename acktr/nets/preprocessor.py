@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from acktr.common.normalizers import RunningMoments, with_steady_constants
+from acktr.common.normalizers import Moments, RunningMoments, with_steady_constants
 from acktr.common.observations import Observations, Part
 from acktr.config.settings import NETWORKS, Settings
 from acktr.nets.images import Centred
@@ -59,14 +59,25 @@ class Preprocessor:
 
     def adapt(self, packed: np.ndarray, environments: int = 1, team: Team = ALONE) -> None:
         """Adds a rollout to the statistics."""
+        self.adaptation(packed, environments, team)()
+
+    def adaptation(self, packed: np.ndarray, environments: int, team: Team) -> Callable[[], None]:
+        """A function that does `adapt`. Until it is called, the inputs stay as they are."""
+        additions = {}
         for part, batch in zip(self._observations.parts, self._observations.split(packed), strict=True):
-            if moments := self.moments.get(part.name):
+            if part.name in self.moments:
                 steps = batch.reshape(-1, environments, part.size)
                 sample = steps[::-_IMAGE_STRIDE] if self.is_image(part) else steps
                 rows = sample.reshape(-1, part.size)
                 is_single = part.dtype == "float32" and rows.dtype == np.float64
-                moments.update(with_steady_constants(rows) if is_single else rows, team)
-        self.refresh()
+                additions[part.name] = Moments.later(with_steady_constants(rows) if is_single else rows, team)
+
+        def apply() -> None:
+            for name, addition in additions.items():
+                self.moments[name].add(addition())
+            self.refresh()
+
+        return apply
 
     def refresh(self) -> None:
         """Call it when the moments have changed."""

@@ -26,6 +26,10 @@ class Team:
         """All members' values, combined in pairs. Each member gets the very same result."""
         return own
 
+    def join_later(self, own: T, combine: Callable[[T, T], T]) -> Callable[[], T]:
+        """A function that gives the result of `join`. The values travel with the next message, if any."""
+        return lambda: self.join(own, combine)
+
     def mean(self, own: np.ndarray) -> np.ndarray:
         """The mean over the whole batch, from each member's mean over its part."""
         return self.join(own * self.share, operator.add)
