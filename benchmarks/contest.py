@@ -15,17 +15,17 @@ from typing import Any, Self
 from training import anonymous_memory
 
 CONTESTANTS = Path(__file__).parent / "contestants"
+PYTHON37 = os.environ.get("PYTHON37", "python3.7")
+STABLE_BASELINES = [
+    "--upgrade pip wheel",
+    "tensorflow==1.15.5 protobuf<3.21 stable-baselines==2.10.2 gym==0.17.3 opencv-python<4.6",
+    "mujoco==2.3.3 imageio",  # the last that reads this Gymnasium's Hopper
+    # Gymnasium needs a NumPy that TensorFlow 1.15 does not admit, but works with.
+    "--no-deps gymnasium==0.28.1 numpy==1.21.6 farama-notifications jax-jumpy",
+]
 PEERS = {  # each: the Python that it needs, and the arguments of each `pip install`
-    "sb2": (
-        os.environ.get("PYTHON37", "python3.7"),
-        [
-            "--upgrade pip wheel",
-            "tensorflow==1.15.5 protobuf<3.21 stable-baselines==2.10.2 gym==0.17.3 opencv-python<4.6",
-            "mujoco==2.3.3 imageio",  # the last that reads this Gymnasium's Hopper
-            # Gymnasium needs a NumPy that TensorFlow 1.15 does not admit, but works with.
-            "--no-deps gymnasium==0.28.1 numpy==1.21.6 farama-notifications jax-jumpy",
-        ],
-    ),
+    "sb2": (PYTHON37, STABLE_BASELINES),
+    "authors": (PYTHON37, [*STABLE_BASELINES, "--no-deps stable-baselines==2.7.0"]),
     "sb3": (
         sys.executable,
         [
@@ -36,7 +36,7 @@ PEERS = {  # each: the Python that it needs, and the arguments of each `pip inst
     ),
     "rlgames": (sys.executable, ["torch==2.13.0", "rl-games==1.6.5 envpool==1.2.5"]),
 }
-PEER_OF = {"sb2": "sb2", "sb3": "sb3", "sac": "sb3", "rlgames": "rlgames"}  # by script
+PEER_OF = {name: name for name in PEERS} | {"sac": "sb3"}  # by script
 
 
 def interpreter(script: str, environments: Path) -> Path:
