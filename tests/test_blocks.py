@@ -459,3 +459,25 @@ def test_an_unsuitable_block_is_refused():
     loss_fn, variables, batch = classifier()
     with pytest.raises(ValueError, match="w1: a channel_factored block does not suit this dense layer"):
         estimated(loss_fn, variables, batch, blocks={"w1": "channel_factored"})
+
+
+@pytest.mark.parametrize("factored", [True, False])
+@pytest.mark.parametrize("groups", [(), (3,)])
+def test_kept_inverses_follow_the_damping_and_the_factors_and_are_not_saved(groups, factored):
+    rng, damping, shape = np.random.default_rng(0), tf.Variable(0.5, dtype=tf.float64), (*groups, 4, 2)
+    options = BlockOptions(lambda: damping + 0, tf.float64, factored, True, 4096, None)
+    layer = Layer("depthwise" if groups else "dense", "layer", (Piece(0, shape),), 1)
+    kept, plain = (BLOCKS[name](layer, options) for name in ("inverted_kronecker", "kronecker"))
+    multiply, V = tf.function(kept.multiply), tf.constant(rng.normal(size=shape))
+
+    def new_factors():
+        roots = [rng.normal(size=(*groups, size, size)) for size in shape[-2:]]
+        for block in (kept, plain):
+            block.update([Moment(tf.constant(r @ r.mT), tf.constant(1, tf.float64)) for r in roots], decay=0)
+            block.decompose()
+
+    for change in (new_factors, lambda: None, lambda: damping.assign(0.01), new_factors):
+        change()
+        for power in (-1, 1):
+            np.testing.assert_allclose(multiply(V, power), plain.multiply(V, power), rtol=1e-9)
+    assert kept.state().keys() == plain.state().keys()

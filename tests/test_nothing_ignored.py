@@ -49,15 +49,15 @@ def test_a_runs_config_file_has_a_format_and_repeats_the_run(capsys, settings_of
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ACKTR, "learn", LEARN)
         agent = ACKTR("Pendulum-v1", preset="a2c", gamma=0.9).learn(0, out="run")
-    assert Path("run/config.toml").read_text().startswith("acktr_format = 4\n")
+    assert Path("run/config.toml").read_text().startswith("acktr_format = 5\n")
     assert settings_of("--config run/config.toml") == agent.settings
     assert main(["train", "--config", "run/config.toml", "--damping", "5"]) == 2
     assert main(["train", "--config", "run/config.toml", "--preset", "continuous"]) == 2
-    Path("new.toml").write_text("acktr_format = 5")
+    Path("new.toml").write_text("acktr_format = 6")
     assert main(["train", "Pendulum-v1", "--config", "new.toml"]) == 2
     idle, preset, newer = capsys.readouterr().err.splitlines()
     assert "damping would have no effect" in idle and "--preset would have no effect" in preset
-    assert "format 5, of a newer acktr" in newer
+    assert "format 6, of a newer acktr" in newer
 
 
 def test_typing_the_defaults_changes_nothing(settings_of):

@@ -70,7 +70,8 @@ class ValueCritic(Critic):
         kernels = [weight.variable for weight in weights if weight.is_kernel]
         loss = functools.partial(value_loss, policy, decay, kernels)
         self.minimizer = make_minimizer(setup, loss, weights, StepSettings.of_critic(settings))
-        self._graphs = {new: setup.graph(functools.partial(self._steps, new)) for new in (False, True)}
+        self._statistics = setup.graph(self.minimizer.update_statistics)
+        self._descend = setup.graph(self._steps)
         self._is_late: bool | None = None  # as the damping was last set; unknown after a restore
 
     def use_outcome_damping(self, late_outcome: bool) -> None:
@@ -82,8 +83,16 @@ class ValueCritic(Critic):
 
     @contextlib.contextmanager
     def fitting(self, batch: Transitions, new_statistics: bool) -> Iterator[Fit]:
-        steps = self._graphs[new_statistics].bind(batch._replace(masks=None))
-        self._fit = self._background.submit(lambda: Skip(steps().numpy()))
+        batch = batch._replace(masks=None)
+        statistics = self._statistics.bind(batch) if new_statistics and self.minimizer.has_curvature else None
+        steps = self._descend.bind(batch)
+
+        def fit() -> Skip:
+            if statistics:
+                statistics()
+            return Skip(steps().numpy())
+
+        self._fit = self._background.submit(fit)
         try:
             if self._setup.team.size > 1:  # all members must exchange in the same order
                 self._wait("step")
@@ -109,7 +118,7 @@ class ValueCritic(Critic):
         self._fit.result()
         self._setup.stopwatch.lap(phase)
 
-    def _steps(self, new_statistics: bool, batch: Transitions) -> tf.Tensor:
+    def _steps(self, batch: Transitions) -> tf.Tensor:
         minimizer, setup = self.minimizer, self._setup
         gradient_of = GraphFunction(minimizer.gradient, True) if setup.uses_xla else minimizer.gradient
 
@@ -117,8 +126,6 @@ class ValueCritic(Critic):
             gradients = team_mean(setup.team, gradient_of(batch).by_variable)
             return done + 1, tf.maximum(skip, minimizer.descend(batch, gradients).skip)
 
-        if new_statistics:
-            minimizer.update_statistics(batch)
         count, start = setup.settings.critic_steps, (0, int(Skip.NONE))
         return tf.while_loop(lambda done, _: done < count, step, start, parallel_iterations=1)[1]
 

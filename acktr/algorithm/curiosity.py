@@ -7,6 +7,8 @@
 This is the elliptical bonus of linear bandits, on random Fourier features (Rahimi and Recht, 2007).
 """
 
+import functools
+
 import numpy as np
 import tensorflow as tf
 
@@ -58,9 +60,14 @@ class Curiosity:
         A constant reward is not sparse if it pays for staying alive.
         """
         pays_for_life = self._units.lifetimes.vary and self._units.offset > 0
-        if pays_for_life or np.isnan(self._usual.numpy()):
+        if pays_for_life or not self._is_sparse:
             return 0
         return max(1 - float(self._finds.numpy()) / _ENOUGH_FINDS, 0)
+
+    @functools.cached_property
+    def _is_sparse(self) -> bool:
+        """It is settled by the first update, and reading a variable is slow."""
+        return not np.isnan(self._usual.numpy())
 
     def bonus(self, rollout: Rollout) -> np.ndarray | float:
         """Counts the rollout as seen, and gives the bonus of its N rows."""

@@ -21,6 +21,7 @@ from acktr.kfac import KfacOptimizer
 from acktr.nets.layers import Activations
 from acktr.nets.weights import Role, Weight
 
+_WORTH_INVERSES = 2**18  # entries of a kernel. Its factors are then decomposed only now and then.
 _DEFAULT_BLOCKS = {  # by the setting `curvature`
     "diagonal": dict.fromkeys(("dense", "conv", "depthwise", "bias"), "diagonal"),
     "none": dict.fromkeys(KINDS, "identity"),
@@ -82,6 +83,9 @@ def make_minimizer(
     kernels = [weight for weight in weights if weight.is_kernel]
     if settings.curvature == "series":
         blocks = [*blocks, *((k.variable, "series_long") for k in kernels if k.role is Role.RECURRENT)]
+    elif settings.curvature == "kronecker" and settings.network in NETWORKS:
+        large = (k.variable for k in kernels if math.prod(k.variable.shape) >= _WORTH_INVERSES)
+        blocks = [*blocks, *((kernel, "inverted_kronecker") for kernel in large)]
     transitions_per_row = settings.rollout_steps if policy.recurrent else 1
     spacing = settings.stats_interval if settings.replay else 1  # its rare statistics leave time for more
     optimizer = KfacOptimizer(

@@ -9,7 +9,7 @@ from acktr.config.settings import FIELDS
 from acktr.config.values import checked_settings, convert
 from acktr.errors import InputError
 
-FORMAT_VERSION, FORMAT_KEY = 4, "acktr_format"  # of a run's checkpoints and its config.toml
+FORMAT_VERSION, FORMAT_KEY = 5, "acktr_format"  # of a run's checkpoints and its config.toml
 MAX_CONFIG_BYTES = 2**20
 # The settings that each format brought, with the values that runs had in effect before it.
 ADDED_BY_FORMAT: Mapping[int, Mapping[str, Any]] = {
@@ -26,6 +26,7 @@ ADDED_BY_FORMAT: Mapping[int, Mapping[str, Any]] = {
         "replay_batch_size": 512,
         "return_steps": 3,
     },
+    5: {"bfloat16_gradients": False},
 }
 
 

@@ -108,6 +108,7 @@ _TUNED_FOR_ATARI = {
     "max_kl_floor": 0.1,
     "max_kl_steps": 700_000,
     "conv_leak": 0.05,
+    "bfloat16_gradients": True,
     "conv_rate": 2.0,
     "head_rate": 3.0,
     "value_coef": 1.0,

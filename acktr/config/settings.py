@@ -273,6 +273,14 @@ class Settings:
         scope=Scope.ARCHITECTURE,
         needs=(Need.BUILT_IN_CNN, Need.PLAIN_CNN),
     )
+    bfloat16_gradients: bool = setting(
+        False,
+        "Compute the convolutions' gradients in bfloat16, on a CPU that has instructions for it.",
+        SettingGroup.NETWORK,
+        details="Acting, the curvature and the weights stay in float32. It applies to a policy without "
+        "memory, whose rollouts have at most 64 MiB of observations.",
+        needs=(Need.BUILT_IN_CNN, Need.PLAIN_CNN),
+    )
     max_image_features: int = setting(
         0,
         "Average neighbouring places of the last convolution until it gives at most this many features.",

@@ -22,7 +22,7 @@ from typing import ClassVar
 
 from acktr import arrays
 from acktr.arrays import DType, Tensor, Vector
-from acktr.curvature.factors import Decomposition, Factor
+from acktr.curvature.factors import Decomposition, Factor, KeptInverse
 from acktr.curvature.layers import KERNEL_KINDS, KINDS, Activity, Layer
 from acktr.curvature.state import State, by_path, variables_in
 from acktr.errors import CurvatureWarning, InputError
@@ -99,17 +99,24 @@ class FactoredBlock(Block):
 
     def spectrum(self, rows: Tensor | None = None) -> Tensor:
         """The damped eigenvalues E: [*groups, *sizes], or only the given `rows` of the first factor."""
-        eigenvalues, damping = [factor.eigenvalues() for factor in self.factors], self.options.damping()
+        eigenvalues = [factor.eigenvalues() for factor in self.factors]
+        if self.options.factored:  # E = ⊗ᵢ (eᵢ + its part of λ)
+            return _outer_product(self._each_damped(eigenvalues), rows)
+        return _outer_product(eigenvalues, rows) + self._damping(eigenvalues)  # E = ⊗ᵢ eᵢ + λ
+
+    def _damping(self, eigenvalues: Sequence[Tensor]) -> Tensor:
+        """λ."""
+        damping = self.options.damping()
         if self.options.relative_damping:
             mean = math.prod(arrays.of(e).mean(e) for e in eigenvalues)
             damping = damping + self.options.relative_damping * mean
-        if not self.options.factored:  # E = ⊗ᵢ eᵢ + λ
-            return _outer_product(eigenvalues, rows) + damping
-        # E = ⊗ᵢ (eᵢ + λ^(1/n) mᵢ/m̄). For two factors, this is (A + π√λ) ⊗ (G + √λ/π).
-        n = len(eigenvalues)
+        return damping
+
+    def _each_damped(self, eigenvalues: Sequence[Tensor]) -> list[Tensor]:
+        """eᵢ + λ^(1/n) mᵢ/m̄. For two factors, these are the eigenvalues of A + π√λ and of G + √λ/π."""
+        n, damping = len(eigenvalues), self._damping(eigenvalues)
         shares = damping_shares(eigenvalues) if self.options.balanced and n > 1 else [1] * n
-        damped = [e + damping ** (1 / n) * share for e, share in zip(eigenvalues, shares, strict=True)]
-        return _outer_product(damped, rows)
+        return [e + damping ** (1 / n) * share for e, share in zip(eigenvalues, shares, strict=True)]
 
     def _in_eigenbasis(self, matrix: Tensor, spectrum: Tensor, power: float) -> Tensor:
         """Q (E^power ∘ Qᵀ V), with Q = ⊗ᵢ Qᵢ, which is never formed: each Qᵢ rotates its own axis."""
@@ -183,6 +190,27 @@ class Kronecker(FactoredBlock):
             a, count = rows.weighted_inputs(self.options.max_rows)
             total, row_count = total + self.factors[0].second_moment(a), row_count + count
         return Moment(total, row_count)
+
+
+class InvertedKronecker(Kronecker):
+    """The same block, which under factored damping keeps the inverses of its damped factors.
+
+    F⁻¹ V = (A + π√λ)⁻¹ V (G + √λ/π)⁻¹ takes two products in place of four. That pays where many steps pass
+    between changes of the decompositions and of the damping.
+    """
+
+    def __init__(self, layer: Layer, options: BlockOptions) -> None:
+        super().__init__(layer, options)
+        can_invert = options.factored and not any(factor.diagonal for factor in self.factors)
+        self._inverses = [KeptInverse(factor) for factor in self.factors] if can_invert else []
+
+    def multiply(self, matrix: Tensor, power: float) -> Tensor:
+        if power != -1 or not self._inverses:
+            return super().multiply(matrix, power)
+        damped = self._each_damped([factor.eigenvalues() for factor in self.factors])
+        A_inverse, G_inverse = (kept.given(e) for kept, e in zip(self._inverses, damped, strict=True))
+        xp = arrays.of(matrix)
+        return xp.matmul(xp.matmul(A_inverse, matrix), G_inverse)
 
 
 class CorrectedKronecker(Kronecker):

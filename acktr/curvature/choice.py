@@ -12,6 +12,7 @@ from acktr.errors import InputError, require_range
 
 BLOCKS: Mapping[str, type[Block]] = {
     "kronecker": blocks.Kronecker,
+    "inverted_kronecker": blocks.InvertedKronecker,
     "corrected_kronecker": blocks.CorrectedKronecker,
     "reduced_kronecker": blocks.ReducedKronecker,
     "channel_factored": blocks.ChannelFactored,

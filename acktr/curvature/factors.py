@@ -109,3 +109,25 @@ class Factor(Decomposition):
     def __str__(self) -> str:
         shape = f"diag({self.size})" if self.diagonal else f"{self.size}×{self.size}"
         return "".join(f"{group} of " for group in self._groups) + shape
+
+
+class KeptInverse:
+    """Q diag(1/e) Qᵀ for a factor's damped eigenvalues e. It follows from the factor, so it is not saved."""
+
+    def __init__(self, factor: Factor) -> None:
+        self._xp = xp = arrays.of(factor.results[0])
+        self._eigenvectors = factor.results[1]
+        self._eigenvalues, self._inverse = (xp.variable(xp.zeros_like(each)) for each in factor.results)
+
+    def given(self, eigenvalues: Tensor) -> Tensor:
+        """It is computed anew when they have changed, as they do with a decomposition or the damping."""
+        xp = self._xp
+
+        def invert() -> None:
+            Q = xp.read(self._eigenvectors)
+            inverse = xp.matmul(xp.divide_or_zero(Q, eigenvalues[..., None, :]), Q, transpose_b=True)
+            xp.assign(self._inverse, inverse)
+            xp.assign(self._eigenvalues, eigenvalues)
+
+        xp.when(~xp.all(xp.equal(eigenvalues, self._eigenvalues)), invert)
+        return xp.cast(self._inverse, self._inverse.dtype)

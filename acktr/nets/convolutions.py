@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -12,6 +13,9 @@ from acktr.config.settings import Settings
 from acktr.nets.images import Brightness, cells
 from acktr.nets.layers import Activations, Affine
 from acktr.nets.weights import Role, Weights
+from acktr.runtime.loading import is_bfloat16_quick
+
+_FILTERS = {"paper_cnn": (32, 64, 32), "cnn": (32, 64, 64), "cnn_small": (8, 16)}
 
 
 class Convolutions:
@@ -24,19 +28,19 @@ class Convolutions:
     _SHAPES = ((2, 1), (4, 2), (3, 1))  # window, stride
     _FEWEST_CELLS = 9  # what they need; a smaller image is padded
 
-    def __init__(
-        self, weights: Weights, name: str, brightness: Brightness, filters: Sequence[int], leak: float
-    ) -> None:
+    def __init__(self, weights: Weights, name: str, brightness: Brightness, settings: Settings) -> None:
         before, height, width, after = brightness.part.picture
-        self._brightness, self._leak = brightness, leak
+        self._brightness, self._leak = brightness, settings.conv_leak
         self._padding = [max(self._FEWEST_CELLS - side // 4, 0) for side in (height, width)]
         sides, channels = np.array([height // 4, width // 4]) + self._padding, 16 * before * after
-        self.layers = []
+        self.layers, filters = [], _FILTERS[settings.network]
         for index, (count, (window, stride)) in enumerate(zip(filters, self._SHAPES, strict=False)):
             shape = (window, window, channels, count)
             self.layers.append(Affine(weights, f"{name}/conv{index}", shape, role=Role.CONVOLUTION))
             sides, channels = (sides - window) // stride + 1, count
         self.shape = (*sides.tolist(), channels)
+        is_halved = settings.bfloat16_gradients and is_bfloat16_quick(self.layers[0].kernel.device)
+        self._backward_dtype = tf.bfloat16 if is_halved else tf.float32
 
     def __call__(self, images: tf.Tensor, activations: Activations) -> tf.Tensor:
         """What is in `activations` is not computed again, and the rest is added to it."""
@@ -46,11 +50,37 @@ class Convolutions:
         x = self._brightness(activations[key], 4)
         if any(self._padding):
             x = tf.pad(x, [[0, 0], *([0, extra] for extra in self._padding), [0, 0]])
+        if self.layers[-1].name in activations:
+            return self._recall([x, *(activations[layer.name] for layer in self.layers)])
         for layer, (_, stride) in zip(self.layers, self._SHAPES, strict=False):
-            known, leak = activations.get(layer.name), self._leak
-            x = layer.rectify(x, stride, leak) if known is None else layer.recall(x, stride, leak, known)
-            activations[layer.name] = x
+            activations[layer.name] = x = layer.rectify(x, stride, self._leak)
         return x
+
+    def _recall(self, known: Sequence[tf.Tensor]) -> tf.Tensor:
+        """The last of the input and each layer's output. Only the backward pass is computed."""
+
+        @tf.custom_gradient
+        def chain(*weights: tf.Tensor) -> tuple[tf.Tensor, Any]:
+            return known[-1], lambda dy: self._backward(dy, known, kernels=weights[::2])
+
+        return chain(*(tf.convert_to_tensor(v) for layer in self.layers for v in (layer.kernel, layer.bias)))
+
+    def _backward(
+        self, dy: tf.Tensor, known: Sequence[tf.Tensor], kernels: Sequence[tf.Tensor]
+    ) -> list[tf.Tensor]:
+        """The gradients of each layer's kernel and bias, from that of the last output."""
+        dy, known, kernels = tf.nest.map_structure(
+            lambda tensor: tf.cast(tensor, self._backward_dtype), (dy, known, kernels)
+        )
+        gradients: list[tf.Tensor] = []
+        for index, kernel in reversed(list(enumerate(kernels))):
+            x, y, (_, stride) = known[index], known[index + 1], self._SHAPES[index]
+            dy = tf.raw_ops.LeakyReluGrad(gradients=dy, features=y, alpha=self._leak)
+            layer = {"out_backprop": dy, "strides": [1, stride, stride, 1], "padding": "VALID"}
+            of_kernel = tf.raw_ops.Conv2DBackpropFilter(input=x, filter_sizes=kernel.shape, **layer)
+            gradients = [of_kernel, tf.raw_ops.BiasAddGrad(out_backprop=dy), *gradients]
+            dy = tf.raw_ops.Conv2DBackpropInput(input_sizes=tf.shape(x), filter=kernel, **layer)
+        return [tf.cast(gradient, tf.float32) for gradient in gradients]
 
 
 class Impala:
@@ -103,5 +133,4 @@ def image_encoder(
     most = (settings.max_image_features or math.inf) / images
     if settings.network == "impala_cnn":
         return ImageEncoder(Impala(weights, name, brightness), most)
-    filters = {"paper_cnn": (32, 64, 32), "cnn": (32, 64, 64), "cnn_small": (8, 16)}[settings.network]
-    return ImageEncoder(Convolutions(weights, name, brightness, filters, settings.conv_leak), most)
+    return ImageEncoder(Convolutions(weights, name, brightness, settings), most)

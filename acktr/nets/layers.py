@@ -99,18 +99,3 @@ class Affine:
         """`convolve`, and a ReLU with that slope below zero."""
         y = self.convolve(x, stride)
         return tf.nn.leaky_relu(y, leak) if leak else tf.nn.relu(y)
-
-    def recall(self, x: tf.Tensor, stride: int, leak: float, y: tf.Tensor) -> tf.Tensor:
-        """`rectify`, whose result y is known. Only the backward pass is computed."""
-
-        @tf.custom_gradient
-        def known(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor) -> tuple[tf.Tensor, Any]:
-            def backward(dy: tf.Tensor) -> list[tf.Tensor]:
-                # This forward pass is pruned from the graph.
-                unused = tf.nn.bias_add(tf.nn.conv2d(x, kernel, stride, "VALID"), bias)
-                through = tf.raw_ops.LeakyReluGrad(gradients=dy, features=y, alpha=leak)
-                return tf.gradients(unused, [x, kernel, bias], through)
-
-            return y, backward
-
-        return known(x, tf.convert_to_tensor(self.kernel), tf.convert_to_tensor(self.bias))

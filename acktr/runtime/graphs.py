@@ -3,10 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
+
+_is_flattening = ContextVar("acktr_is_flattening", default=False)
 
 
 class QuickFunction:
@@ -38,7 +41,8 @@ class QuickFunction:
         leaves = tf.nest.flatten(arguments)
         shapes = tuple(None if leaf is None else leaf.shape for leaf in leaves)
         if (trace := self._traces.get(shapes)) is None:
-            trace = self._traces[shapes] = self._function.trace(*arguments)
+            with _flattening():
+                trace = self._traces[shapes] = self._function.trace(*arguments)
         device = context.context().device_name
         return lambda: self._run(trace, [leaf for leaf in leaves if leaf is not None], device)
 
@@ -50,6 +54,16 @@ class QuickFunction:
                 return trace._call_flat(tensors, trace.captured_inputs)
         finally:
             thread.function_call_options = None  # made anew when they are next needed
+
+
+@contextlib.contextmanager
+def _flattening() -> Iterator[None]:
+    """A `GraphFunction` adds its ops to the caller's graph, which is quicker to trace and to set up."""
+    token = _is_flattening.set(True)
+    try:
+        yield
+    finally:
+        _is_flattening.reset(token)
 
 
 class TraceAgain(Exception):
@@ -73,12 +87,15 @@ class GraphFunction:
     """
 
     def __init__(self, function: Callable[..., Any], jit_compile: bool = False) -> None:
+        self._flat = None if jit_compile else function
         options = {"autograph": False, "jit_compile": jit_compile or None}
         # Through a partial, TensorFlow counts retraces per instance, and does not warn of a second optimizer.
         self._function = tf.function(functools.partial(function), reduce_retracing=True, **options)
         self._for_each_size = tf.function(functools.partial(function), **options)
 
     def __call__(self, *arguments: Any) -> Any:
+        if self._flat and _is_flattening.get():
+            return self._flat(*arguments)
         with inlining(False):
             return self._attempt(lambda function: function(*arguments))
 

@@ -60,6 +60,14 @@ def choose_device(asked: str, is_small: bool) -> str:
     return HOST
 
 
+def is_bfloat16_quick(device: str) -> bool:
+    """Whether the device is a CPU with instructions for it, and oneDNN is on to use them."""
+    from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
+    from tensorflow.python.util._pywrap_util_port import IsMklEnabled
+
+    return device.endswith(HOST) and __cpu_features__.get("AVX512BF16", False) and IsMklEnabled()
+
+
 @contextlib.contextmanager
 def _without_keras() -> Iterator[None]:
     """TensorFlow imports this module ahead of need if it can, which takes seconds. Keras loads on use."""
