@@ -51,9 +51,11 @@ def test_the_gradient_from_the_rollouts_activations_is_the_same_and_convolves_no
     assert not np.any(actor.gradient(batch, zeros).by_variable[0])
 
 
-@pytest.mark.parametrize("is_quick", [True, False])
-def test_bfloat16_rounds_only_the_convolutions_gradients_and_only_where_it_is_quick(is_quick, monkeypatch):
-    monkeypatch.setattr(convolutions, "is_bfloat16_quick", lambda device: is_quick)
+@pytest.mark.parametrize("is_hidden", [True, False])
+def test_bfloat16_rounds_only_the_convolutions_gradients_and_only_where_it_is_quick(is_hidden, monkeypatch):
+    if is_hidden:
+        monkeypatch.setattr(convolutions, "is_bfloat16_quick", lambda device: False)
+    is_quick = convolutions.is_bfloat16_quick(loading.HOST)
     options = {"rollout_steps": 8, "hidden_sizes": [8], "bfloat16_gradients": True}
     runner, _ = runner_for(toy_envs.Sides, "images", count=4, **options)
     rollout = collect(runner)
