@@ -83,7 +83,7 @@ def compare(environments: int, out: Path) -> bool:
     print("  " + ", ".join(f"{name} {1e3 * value:.1f}" for name, value in cost.items() if value))
     project(cost, statistics.median(own["bytes"] for own in turns), batch // 2)
     label = f"Two workers over one ({min(ratios):.2f} to {max(ratios):.2f})"
-    return verdict(label, statistics.median(ratios), least=1.6)
+    return verdict(label, statistics.median(ratios), least=1.7)
 
 
 def project(cost: dict[str, float], sent: float, each: int) -> None:

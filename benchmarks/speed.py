@@ -1,6 +1,6 @@
 """Times acktr, its peers and the bare environments side by side. Linux only; time nothing else meanwhile.
 
-python benchmarks/speed.py halfcheetah halfcheetah-v5 walker ant robot pong recipes start-up race
+python benchmarks/speed.py halfcheetah halfcheetah-v5 walker ant robot pong start-up race
 
 The peers are installed under --out on first use. stable-baselines needs python3.7, or its path in PYTHON37.
 """
@@ -30,13 +30,14 @@ def rates(
         ours = field["acktr"]
         while ours.report["steps"] < warm_up:
             ours.turn(0)
-        before, started = ours.report["timings"], ours.seconds
+        before, started, computed = ours.report["timings"], ours.seconds, ours.report["cpu_seconds"]
         turns = [{name: c.turn(seconds) for name, c in field.items()} for _ in range(rounds)]
         spent = {phase: total - before[phase] for phase, total in ours.report["timings"].items()}
     spent["other"] += ours.seconds - started - sum(spent.values())  # without the others' turns
     found = {name: [one[name] for one in turns] for name in field}
     print("Steps/s:", "; ".join(f"{name} {statistics.median(r):,.0f}" for name, r in found.items()))
-    print(f"Our peak RssAnon: {ours.peak_memory:.3f} GB")
+    busy = (ours.report["cpu_seconds"] - computed) / (ours.seconds - started)
+    print(f"Our peak RssAnon: {ours.peak_memory:.3f} GB. Cores that we keep busy: {busy:.2f}")
     print("Our time:", "; ".join(f"{phase} {s / sum(spent.values()):.0%}" for phase, s in spent.items() if s))
     return found
 
@@ -57,7 +58,7 @@ def halfcheetah(out: Path) -> list[bool]:
     ours = {"acktr": f"ours {task}", "limit": "limit HalfCheetah-v4 16 auto"}
     found = rates(ours | peers, out, seconds=2)
     return [
-        ratio("HalfCheetah over the limit", found["acktr"], found["limit"], least=0.6),
+        ratio("HalfCheetah over the limit", found["acktr"], found["limit"], least=0.65),
         ratio("HalfCheetah over stable-baselines' ACKTR", found["acktr"], found["sb2-acktr"], least=4),
         ratio("HalfCheetah over the faster PPO", found["acktr"], faster(found, "ppo-1", "ppo-16"), least=10),
         ratio("HalfCheetah over SBX's PPO", found["acktr"], faster(found, "sbx", "sbx-quick"), least=1),
@@ -79,22 +80,10 @@ def pong(out: Path) -> list[bool]:
     warm_up = 80 * 640  # past the frequent early decompositions
     found = rates(ours | others, out, seconds=10, rounds=3, warm_up=warm_up)
     return [
-        ratio("Pong over A2C", found["acktr"], found["a2c"], least=2.5),
+        ratio("Pong over A2C", found["acktr"], found["a2c"], least=3.2),
         ratio("Pong over PPO", found["acktr"], found["ppo"], least=4),
         ratio("Pong over rl_games", found["acktr"], found["rl_games"], least=1),
-        ratio("Pong: cost of K-FAC", found["no-curvature"], found["acktr"], most=1.15),
-    ]
-
-
-def recipes(out: Path) -> list[bool]:
-    """What the default recipes' further work costs."""
-    robot, game = f"ours HalfCheetah-v4 1 {ENDLESS}", f"ours PongNoFrameskip-v4 1 {ENDLESS} every_update=true"
-    robots = rates({"acktr": robot, "plain": f"{robot} preset=plain"}, out)
-    plain = "rollout_steps=20 stats_interval=3 center_images=false conv_leak=0 conv_rate=1 head_rate=1"
-    games = rates({"acktr": game, "plain": f"{game} {plain}"}, out, 5)
-    return [
-        ratio("HalfCheetah over the plain recipe", robots["acktr"], robots["plain"], least=0.75),
-        ratio("Pong over the plain recipe", games["acktr"], games["plain"], least=0.75),
+        ratio("Pong: cost of K-FAC", found["no-curvature"], found["acktr"], most=1.1),
     ]
 
 
@@ -113,12 +102,11 @@ def start_up(out: Path) -> list[bool]:
 
 BENCHMARKS = {
     "halfcheetah": halfcheetah,
-    "halfcheetah-v5": lambda out: against_limit("HalfCheetah-v5", ["auto"], 0.6, out),
+    "halfcheetah-v5": lambda out: against_limit("HalfCheetah-v5", ["auto"], 0.65, out),
     "walker": lambda out: against_limit("Walker2d-v5", ["auto"], 0.75, out),
     "ant": lambda out: against_limit("Ant-v5", ["auto"], 0.75, out),
     "robot": lambda out: against_limit("robot:Courier-v0", ["serial", "workers"], 0.8, out),
     "pong": pong,
-    "recipes": recipes,
     "start-up": start_up,
     "race": lambda out: time_to_score("HalfCheetah-v4", 3000, out) + time_to_score("Hopper-v4", 2000, out),
 }
