@@ -29,7 +29,9 @@ def main(env: str, seed: str, steps: str, *assignments: str) -> None:
         turns.record(float(row.split(",")[0]) for row in monitor().readlines() if row[0] not in "#r")
         statistics = metrics.nupdates / agent.settings.stats_interval
         if every_update or agent.settings.network == "mlp" or statistics % CYCLE == PAUSE:
-            turns.after_update(metrics.total_timesteps, timings=agent.timings, cpu_seconds=time.process_time())
+            turns.after_update(
+                metrics.total_timesteps, timings=agent.timings, cpu_seconds=time.process_time()
+            )
 
     with tempfile.TemporaryDirectory() as folder:
         agent.learn(out=folder, callback=take_turns, allow_workers=True)
