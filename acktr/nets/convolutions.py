@@ -28,18 +28,26 @@ class Convolutions:
     _SHAPES = ((2, 1), (4, 2), (3, 1))  # window, stride
     _FEWEST_CELLS = 9  # what they need; a smaller image is padded
 
-    def __init__(self, weights: Weights, name: str, brightness: Brightness, settings: Settings) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        name: str,
+        brightness: Brightness,
+        filters: Sequence[int],
+        leak: float,
+        bfloat16_gradients: bool = False,
+    ) -> None:
         before, height, width, after = brightness.part.picture
-        self._brightness, self._leak = brightness, settings.conv_leak
+        self._brightness, self._leak = brightness, leak
         self._padding = [max(self._FEWEST_CELLS - side // 4, 0) for side in (height, width)]
         sides, channels = np.array([height // 4, width // 4]) + self._padding, 16 * before * after
-        self.layers, filters = [], _FILTERS[settings.network]
+        self.layers = []
         for index, (count, (window, stride)) in enumerate(zip(filters, self._SHAPES, strict=False)):
             shape = (window, window, channels, count)
             self.layers.append(Affine(weights, f"{name}/conv{index}", shape, role=Role.CONVOLUTION))
             sides, channels = (sides - window) // stride + 1, count
         self.shape = (*sides.tolist(), channels)
-        is_halved = settings.bfloat16_gradients and is_bfloat16_quick(self.layers[0].kernel.device)
+        is_halved = bfloat16_gradients and is_bfloat16_quick(self.layers[0].kernel.device)
         self._backward_dtype = tf.bfloat16 if is_halved else tf.float32
 
     def __call__(self, images: tf.Tensor, activations: Activations) -> tf.Tensor:
@@ -133,4 +141,7 @@ def image_encoder(
     most = (settings.max_image_features or math.inf) / images
     if settings.network == "impala_cnn":
         return ImageEncoder(Impala(weights, name, brightness), most)
-    return ImageEncoder(Convolutions(weights, name, brightness, settings), most)
+    filters, leak = _FILTERS[settings.network], settings.conv_leak
+    return ImageEncoder(
+        Convolutions(weights, name, brightness, filters, leak, settings.bfloat16_gradients), most
+    )
