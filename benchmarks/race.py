@@ -1,6 +1,7 @@
 """Wall-clock time to a score, start-up included: acktr's median over three seeds against the best peer's."""
 
 import contextlib
+import os
 import statistics
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ PEERS = {  # by how many run at a time: some use both cores, and the others one
     1: ("rlgames", "sb3 sbx-quick"),
     2: ("sb2", "sb3 ppo-16", "sb3 trpo", "sb3 a2c"),
 }
-PATIENCE = 20  # times our time, after which the peers are stopped
+PATIENCE = float(os.environ.get("PATIENCE", "20"))  # times our time, after which the peers are stopped
 ROUND = 15  # seconds
 
 
